@@ -1,0 +1,38 @@
+"""The errors that evtrain raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A request that cannot be honoured. The message names the cause and the remedy."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint that cannot be written or read. The message names the cause and the remedy."""
+
+
+class NonFiniteError(FloatingPointError):
+    """Too many windows in a row had NaN or infinite gradients."""
+
+
+class Terminated(SystemExit):
+    """Raised on every rank, after `on_fit_end`, when any rank got SIGTERM. The status is 143."""
+
+    def __init__(self) -> None:
+        super().__init__(143)
+
+
+def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> ConfigError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    listed = ", ".join(choices[:40]) + (", ..." if len(choices) > 40 else "")
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {listed}."
+    return ConfigError(f"Unknown {kind} {name!r}. {hint} {remedy}".rstrip())
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
