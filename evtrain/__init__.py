@@ -1,0 +1,45 @@
+"""A PyTorch trainer whose loop emits named signals on a bus."""
+
+from evtrain import concerns, events, signals
+from evtrain.bus import Handle, Signal, Stage, on, replace, veto, wrap
+from evtrain.checks import needs_closure
+from evtrain.data.batches import map_tensors
+from evtrain.data.marks import per_rank, split
+from evtrain.errors import CheckpointError, ConfigError, NonFiniteError, Terminated
+from evtrain.events import Event
+from evtrain.layout import Layout
+from evtrain.packs import DEFAULT_PACKS, Bundle, Pack
+from evtrain.ranks import World, world
+from evtrain.schedules import on_metric, per_epoch
+from evtrain.trainer import Trainer
+
+__all__ = [
+    "DEFAULT_PACKS",
+    "Bundle",
+    "CheckpointError",
+    "ConfigError",
+    "Event",
+    "Handle",
+    "Layout",
+    "NonFiniteError",
+    "Pack",
+    "Signal",
+    "Stage",
+    "Terminated",
+    "Trainer",
+    "World",
+    "concerns",
+    "events",
+    "map_tensors",
+    "needs_closure",
+    "on",
+    "on_metric",
+    "per_epoch",
+    "per_rank",
+    "replace",
+    "signals",
+    "split",
+    "veto",
+    "world",
+    "wrap",
+]

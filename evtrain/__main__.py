@@ -1,0 +1,3 @@
+from evtrain.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,105 @@
+"""Refusals of bad input, made before any weight changes."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain.errors import ConfigError
+from evtrain.metrics import describe
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"The model is {describe(model)}. Pass an nn.Module as the first argument."
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise ConfigError(
+            f"The model is wrapped in {type(model).__name__}. Pass `model.module`: packs do the "
+            "wrapping."
+        )
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    """Refuse what cannot be called as `name(*parameters)`."""
+    usage = f"{name} must be a function of ({', '.join(parameters)})"
+    # nn.MSELoss() and F.cross_entropy would take the two arguments, and fail obscurely.
+    is_criterion = getattr(function, "__module__", None) in (
+        "torch.nn.modules.loss",
+        "torch.nn.functional",
+    )
+    if not callable(function) or is_criterion:
+        example = " For example: lambda model, batch: criterion(model(batch[0]), batch[1])."
+        raise ConfigError(f"{usage}, not {function!r}.{example if is_criterion else ''}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some builtins publish none
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise ConfigError(f"{usage}, but it takes {signature}.") from None
+
+
+def check_optimizers(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers:
+        raise ConfigError("There is no optimizer. Pass one, built on model.parameters().")
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    seen = set()
+    for optimizer in optimizers:
+        if not hasattr(optimizer, "param_groups"):
+            raise ConfigError(
+                f"The optimizer is {describe(optimizer)}. Pass a torch optimizer or a list."
+            )
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            if id(parameter) not in names:
+                raise ConfigError(
+                    f"The {type(optimizer).__name__} optimizer holds a parameter of shape "
+                    f"{list(parameter.shape)} that is not the model's. Build it on this model's "
+                    "parameters(). To train several modules, put them in one nn.ModuleDict."
+                )
+            if id(parameter) in seen:
+                raise ConfigError(
+                    f"{names[id(parameter)]} would be stepped twice. Give it to one parameter "
+                    "group of one optimizer."
+                )
+            seen.add(id(parameter))
+
+
+def check_loss(loss: Any, output: Any) -> Tensor:
+    if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
+        return loss
+    if isinstance(output, Mapping) and loss is None:
+        raise ConfigError(
+            f'The loss function returned a mapping without "loss": it has {list(output)}. Add that '
+            "key. A transformers model adds it when the batch has `labels`."
+        )
+    if not isinstance(loss, Tensor):
+        raise ConfigError(
+            f"The loss is {describe(loss)}. Return a scalar tensor, without calling .item(), or a "
+            'mapping with one under "loss".'
+        )
+    if loss.numel() != 1:
+        raise ConfigError(f"The loss is {describe(loss)}, not a scalar. Return its mean.")
+    cause = (
+        "it was detached, or every parameter is frozen. Compute it from trainable parameters."
+        if torch.is_grad_enabled()
+        else "gradients are turned off. Train outside torch.no_grad()."
+    )
+    raise ConfigError(f"The loss has no graph: {cause}")
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether `step` must be given a closure, as that of LBFGS must."""
+    return _requires_closure(type(optimizer).step)
+
+
+@functools.cache
+def _requires_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty

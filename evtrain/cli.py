@@ -1,0 +1,23 @@
+"""The `evtrain` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from evtrain import demo
+from evtrain.errors import CheckpointError, ConfigError
+from evtrain.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="evtrain", description="An event-driven PyTorch trainer.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo.add_command(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options) or 0)
+    except (ConfigError, CheckpointError, OSError) as error:
+        print(f"evtrain: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

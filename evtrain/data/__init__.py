@@ -1,0 +1,1 @@
+"""From the user's iterable to this rank's batches, on its device."""

@@ -1,0 +1,87 @@
+"""Looking inside a batch, whatever holds its tensors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+IGNORED_LABEL = -100
+
+
+def map_tensors(
+    function: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+) -> Any:
+    """A copy of `value`, of the same types, with `function` applied to each tensor in it.
+
+    It enters tuples, lists, mappings and dataclasses. Anything else goes through `other`.
+    """
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):
+        # Its batch sizes must stay on the CPU.
+        return PackedSequence(
+            function(value.data), value.batch_sizes, *map_tensors(function, value[2:])
+        )
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item, other) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = map_tensors(function, item, other)
+        return mapped
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        clone = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = map_tensors(function, getattr(value, field.name), other)
+            object.__setattr__(clone, field.name, item)  # it may be frozen
+        return clone
+    return other(value)
+
+
+def default_weight(batch: Any) -> int:
+    """How many items a loss is a mean over: the labels that count, else the batch size, else 1."""
+    if not isinstance(batch, tuple | list) and isinstance(batch, Mapping):
+        labels = batch.get("labels")
+        if isinstance(labels, Tensor) and not (labels.is_floating_point() or labels.is_complex()):
+            return _counted_labels(labels, batch.get("input_ids"))
+    size = batch_size(batch)
+    return 1 if size is None else size
+
+
+def _counted_labels(labels: Tensor, inputs: object) -> int:
+    if not labels.dtype.is_signed:
+        return labels.numel()
+    counted = labels != IGNORED_LABEL
+    count = counted.sum()
+    if labels.ndim >= 2 and isinstance(inputs, Tensor) and inputs.shape == labels.shape:
+        # A causal model shifts its labels, so nothing predicts the first.
+        causal = ((labels == inputs) | ~counted).all()
+        count = count - causal * counted[..., 0].sum()
+    return int(count)
+
+
+def batch_size(batch: Any) -> int | None:
+    """The length of the first array, or list of texts, in the batch."""
+    if isinstance(batch, Tensor):
+        shape = batch.shape
+        return shape[0] if shape else None
+    if isinstance(batch, tuple | list):
+        if isinstance(batch, PackedSequence):
+            return int(batch.batch_sizes[0])
+        parts: Any = batch
+    elif isinstance(batch, Mapping):
+        parts = batch.values()
+    elif dataclasses.is_dataclass(batch):
+        parts = (getattr(batch, field.name) for field in dataclasses.fields(batch))
+    else:
+        return int(batch.shape[0]) if getattr(batch, "shape", None) else None
+    for part in parts:
+        if (size := batch_size(part)) is not None:
+            return size
+    if isinstance(batch, tuple | list) and batch and all(isinstance(p, str) for p in batch):
+        return len(batch)
+    return None

@@ -1,0 +1,28 @@
+"""How several ranks share an iterable."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Marked(Generic[T]):
+    """An iterable, and whether each rank sees all of it or only its own part."""
+
+    data: Iterable[T]
+    sharing: Literal["split", "per_rank"]
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.data)
+
+
+def split(data: Iterable[T]) -> Marked[T]:
+    """Every rank has the same stream of batches; rank r of N keeps batches r, r+N, ..."""
+    return Marked(data, "split")
+
+
+def per_rank(data: Iterable[T]) -> Marked[T]:
+    """Each rank has a stream of its own, and keeps all of it. The lengths may differ."""
+    return Marked(data, "per_rank")

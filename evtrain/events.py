@@ -1,0 +1,212 @@
+"""What handlers receive. Fields are fixed, so a misspelt one is an error."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain.bus import BaseEvent
+from evtrain.metrics import LazyMeans, Samples
+
+if TYPE_CHECKING:
+    from evtrain.gradients import Gradients
+    from evtrain.layout import Layout
+    from evtrain.trainer import Trainer
+
+LossFunction = Callable[[Any, Any], Any]
+
+
+@dataclass(slots=True, eq=False)
+class Event(BaseEvent):
+    """The base of all events, yours too. `step` and `epoch` count those finished before it."""
+
+    trainer: "Trainer"
+    step: int
+    epoch: int
+
+    @property
+    def model(self) -> nn.Module:
+        return self.trainer.model
+
+    @property
+    def count(self) -> int:
+        return self.step + 1
+
+    def where(self) -> str:
+        return f"step {self.step}, on rank {self.trainer.world.rank}"
+
+
+@dataclass(slots=True, eq=False)
+class PrepareEvent(Event):
+    """The model is placed and wrapped. The stage's result is the `layout`."""
+
+    layout: "Layout | None" = None
+
+
+@dataclass(slots=True, eq=False)
+class FitEvent(Event):
+    """A call of `fit`, with its limits. `steps_per_epoch` is None for data without a length."""
+
+    epochs: int | None
+    steps: int | None
+    steps_per_epoch: int | None
+
+
+@dataclass(slots=True, eq=False)
+class EpochEvent(Event):
+    """The start or the end of an epoch. Filters count epochs."""
+
+    @property
+    def count(self) -> int:
+        return self.epoch + 1
+
+
+@dataclass(slots=True, eq=False)
+class StepEvent(Event):
+    """A window: this rank's `batches`, and the total `weight` over all ranks.
+
+    `reason` says why the window was dropped, once it has been.
+    """
+
+    batches: list[Any]
+    weight: float
+    _samples: dict[str, Samples]
+    reason: str | None = None
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """This rank's values so far. Reading one waits for the device, but for no other rank."""
+        return LazyMeans(self._samples)
+
+
+@dataclass(slots=True, eq=False)
+class BatchEvent(Event):
+    """One batch on its way through `fn(model, batch)`, which gives `output`.
+
+    In training, `share` is the batch's part of the window's weight, and `last` marks the
+    micro-batch whose backward pass reduces the gradients. `loss_scale`, `retain_graph` and
+    `create_graph` can be set before that pass.
+    """
+
+    batch: Any
+    fn: LossFunction
+    weight: float
+    share: float = 1.0
+    index: int = 0
+    last: bool = True
+    filler: bool = False
+    training: bool = True
+    output: Any = None
+    loss_scale: float = 1.0
+    retain_graph: bool | None = None
+    create_graph: bool = False
+
+    @property
+    def loss(self) -> Tensor:
+        """The user's own, unscaled loss. Assign to it to change what is optimised and logged."""
+        output = self.output
+        is_mapping = not isinstance(output, Tensor) and isinstance(output, Mapping)
+        loss: Tensor = output.get("loss") if is_mapping else output
+        return loss
+
+    @loss.setter
+    def loss(self, loss: Tensor) -> None:
+        self.output = {**self.output, "loss": loss} if isinstance(self.output, Mapping) else loss
+
+    @property
+    def count(self) -> int:
+        return (self.step if self.training else self.index) + 1
+
+    def where(self) -> str:
+        filler = ", in a filler batch, which skips wrappers that lack fillers=True"
+        return Event.where(self) + (filler if self.filler else "")
+
+
+@dataclass(slots=True, eq=False)
+class BackwardEvent(Event):
+    """`loss` is what to differentiate: it already holds the batch's share and the loss scale."""
+
+    loss: Tensor
+    batch: Any
+    last: bool
+    filler: bool
+    retain_graph: bool | None
+    create_graph: bool
+
+
+@dataclass(slots=True, eq=False)
+class UpdateEvent(Event):
+    """The window's gradients, on their way into `optimizer`.
+
+    `closure()` evaluates the window again, leaves its gradients, and returns its loss.
+    """
+
+    gradients: "Gradients"
+    optimizer: Optimizer
+    closure: Callable[[], Tensor]
+
+    @property
+    def grad_norm(self) -> float:
+        """The global 2-norm before clipping. It is safe to read on one rank alone."""
+        return self.gradients.value()
+
+    def grad(self, name: str) -> Tensor | None:
+        """A copy of a parameter's whole gradient. Call it on all ranks together."""
+        return self.gradients.read(name)
+
+    def set_grad(self, name: str, value: Tensor) -> None:
+        """Overwrite a parameter's whole gradient. Call it on all ranks together."""
+        self.gradients.write(name, value)
+
+
+@dataclass(slots=True, eq=False)
+class NormEvent(Event):
+    """The stage's result is `norm`, the global gradient norm of order `norm_type`."""
+
+    norm_type: float
+    norm: Tensor | None = None
+
+
+@dataclass(slots=True, eq=False)
+class EvalEvent(Event):
+    """A pass over data without gradients. `metrics` is filled at its end, unless `predicting`."""
+
+    predicting: bool
+    metrics: dict[str, float]
+
+    @property
+    def count(self) -> int:
+        return self.step
+
+
+@dataclass(slots=True, eq=False)
+class MetricsEvent(Event):
+    """Means by name over all ranks, after `step` windows."""
+
+    metrics: dict[str, float]
+    # How many steps ago each name was logged. None for values from outside a window.
+    _ages: dict[str, int] | None = None
+
+    every_by_default: ClassVar[int | None] = 1
+
+    @property
+    def count(self) -> int:
+        return self.step
+
+    def sampled(self, every: int) -> Self | None:
+        """The latest value of each name that was logged in the listener's own interval."""
+        if self._ages is None:
+            return self
+        if self.step % every:
+            return None
+        recent = {name: value for name, value in self.metrics.items() if self._ages[name] < every}
+        return type(self)(self.trainer, self.step, self.epoch, recent) if recent else None
+
+
+@dataclass(slots=True, eq=False)
+class ExceptionEvent(Event):
+    """An error is on its way out of the trainer. Other ranks may be gone: run no collective."""
+
+    error: BaseException

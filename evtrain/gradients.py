@@ -1,0 +1,105 @@
+"""The window's gradients, the same under every layout, with one norm for all who need it."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from evtrain import signals
+from evtrain.bus import Plan
+from evtrain.errors import ConfigError, unknown
+from evtrain.events import NormEvent
+
+if TYPE_CHECKING:
+    from evtrain.layout import Layout
+    from evtrain.trainer import Trainer
+
+
+class Gradients:
+    """What `event.gradients` is. Call its methods on all ranks together."""
+
+    __slots__ = ("_editing", "_layout", "_plan", "_trainer", "_value", "known_norm")
+
+    def __init__(self, trainer: "Trainer", layout: "Layout", plan: Plan) -> None:
+        self._trainer = trainer
+        self._layout = layout
+        self._plan = plan
+        self._editing = False
+        self._value: float | None = None
+        self.known_norm: Tensor | None = None
+
+    def norm(self, norm_type: float = 2.0) -> Tensor:
+        """The global norm, on the device."""
+        if norm_type != 2:
+            return self._measure(norm_type)
+        if self.known_norm is None or self._editing:
+            self.known_norm, self._value = self._measure(2.0), None
+        return self.known_norm
+
+    def value(self) -> float:
+        """The global 2-norm on the host, read once."""
+        # A sharded norm was measured beforehand by all ranks, so that one alone can read it.
+        known = self.known_norm if self._layout.sharded else None
+        norm = self.norm() if known is None else known
+        if self._value is None:
+            self._value = norm.item()
+        return self._value
+
+    def value_if_read(self) -> float | None:
+        """The 2-norm if it is current and already on the host, where it costs nothing."""
+        return None if self._editing else self._value
+
+    def scale(self, factor: Tensor | float) -> None:
+        """Multiply every gradient."""
+        if pieces := self._layout.gradients():
+            if isinstance(factor, Tensor):
+                factor = factor.to(pieces[0].device)
+            with torch.no_grad():
+                torch._foreach_mul_(pieces, factor)
+
+    def clamp(self, limit: float) -> None:
+        """Bring every entry of every gradient into [-limit, limit]."""
+        if pieces := self._layout.gradients():
+            with torch.no_grad():
+                torch._foreach_clamp_min_(pieces, -limit)
+                torch._foreach_clamp_max_(pieces, limit)
+
+    def read(self, name: str) -> Tensor | None:
+        self._meet(f"grad({name!r})", name)
+        return self._layout.read_gradient(name)
+
+    def write(self, name: str, value: Tensor) -> None:
+        self._meet(f"set_grad({name!r})", name)
+        shape = self._layout.shape(name)
+        if not isinstance(value, Tensor) or value.shape != shape:
+            raise ConfigError(f"set_grad({name!r}) needs a tensor of shape {list(shape)}.")
+        if not self._layout.parameters[name].requires_grad:
+            raise ConfigError(f"{name} is frozen, so it has no gradient to set. Unfreeze it first.")
+        self._layout.write_gradient(name, value.detach())
+        self.forget_norm()
+        if self._layout.sharded:
+            self.norm()
+
+    def allow_edits(self) -> None:
+        """Handlers are about to run that may change `p.grad`, so no norm can be reused."""
+        if self._layout.sharded and self.known_norm is None:
+            self.norm()
+        self._editing = True
+
+    def end_edits(self) -> None:
+        self._editing = False
+
+    def forget_norm(self) -> None:
+        self.known_norm = self._value = None
+
+    def _meet(self, purpose: str, name: str) -> None:
+        if name not in self._layout.parameters:
+            raise unknown("parameter", name, self._layout.parameters)
+        if self._layout.sharded:
+            self._trainer.world.exchange(purpose, None)
+
+    def _measure(self, norm_type: float) -> Tensor:
+        state = self._trainer.state
+        event = NormEvent(self._trainer, state.step, state.epoch, norm_type)
+        norm: Tensor = self._plan.run[signals.grad_norm](event)
+        return norm

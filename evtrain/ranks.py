@@ -1,0 +1,212 @@
+"""The processes of a job, and the ways in which they talk."""
+
+import atexit
+import functools
+import os
+import pickle
+from typing import Any, Literal, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from evtrain.errors import ConfigError, unknown
+
+T = TypeVar("T")
+_LENGTH_BYTES = 8
+# Most messages fit in this, and so cost one collective.
+_SLOT_BYTES = 256
+
+
+class World:
+    """This process among the job's. With one process, every collective is local.
+
+    All ranks must make the same calls in the same order. Where they do not, each gets a
+    `ConfigError` that says what the others were doing.
+    """
+
+    def __init__(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
+        self.size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.device = self._own_device()
+        if self.size > 1:
+            self.ensure_process_group()
+            # Control messages have a CPU group of their own, so they never wait for a device.
+            self._control = dist.new_group(backend="gloo")
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, device={self.device})"
+
+    def ensure_process_group(self) -> None:
+        """Start torch's default process group. Backends need one even on a single process."""
+        if dist.is_initialized():
+            return
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        if self.size == 1:
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        elif missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
+            raise ConfigError(
+                f"WORLD_SIZE is {self.size}, but {', '.join(sorted(missing))} is not set. "
+                "Start the job with torchrun, or unset WORLD_SIZE."
+            )
+        else:
+            dist.init_process_group(backend)
+        atexit.register(_leave)
+
+    def resolve_device(self, device: torch.device | str | None) -> torch.device:
+        """The device asked for. A bare "cuda" means this rank's own."""
+        try:
+            wanted = self.device if device is None else torch.device(device)
+        except (RuntimeError, TypeError):
+            raise ConfigError(
+                f'{device!r} is no device. Give one such as "cpu" or "cuda".'
+            ) from None
+        if wanted.type not in ("cpu", self.device.type):
+            raise ConfigError(f"The device {wanted} is not available. Use {self.device}.")
+        return self.device if wanted.type == self.device.type and wanted.index is None else wanted
+
+    def exchange(self, purpose: str, value: T) -> list[T]:
+        """Every rank's picklable `value`, by rank. `purpose` names the call if ranks differ."""
+        if self.size == 1:
+            return [value]
+        message = pickle.dumps((purpose, value))
+        slots = self._gather_bytes(len(message).to_bytes(_LENGTH_BYTES) + message, _SLOT_BYTES)
+        longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
+        messages = [slot[_LENGTH_BYTES:] for slot in slots]
+        if longest > _SLOT_BYTES - _LENGTH_BYTES:
+            messages = self._gather_bytes(message, longest)
+        purposes, values = zip(*map(pickle.loads, messages), strict=True)
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                raise ConfigError(
+                    f"The ranks are out of step: rank 0 is in {purposes[0]}, and rank {rank} is in "
+                    f"{other}. Make that call on every rank, not under `if rank == 0`."
+                )
+        return list(values)
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
+        self.exchange("barrier()", None)
+
+    def any(self, flag: object) -> bool:
+        """Whether `flag` is true on at least one rank."""
+        return any(self.exchange("any()", bool(flag)))
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The `source` rank's value: a tensor, or anything picklable."""
+        if self.size == 1:
+            return value
+        self.exchange("broadcast()", None)
+        box: list[Any] = [value]
+        if self.rank == source and isinstance(value, Tensor):
+            box = [_Blank(value)]
+        dist.broadcast_object_list(box, source, self._control)
+        if not isinstance(box[0], _Blank):
+            return value if self.rank == source else cast(T, box[0])
+        if self.rank == source:
+            tensor = cast(Tensor, value).detach().contiguous()
+        else:
+            tensor = box[0].allocate(self.device)
+        dist.broadcast(tensor, source, self.group_for(tensor))
+        return value if self.rank == source else cast(T, tensor)
+
+    def all_gather(self, value: T, *, differentiable: bool = False) -> list[T]:
+        """Every rank's value, by rank. Tensors may differ in shape.
+
+        With `differentiable`, each rank's tensor gets the sum of all ranks' gradients for it.
+        """
+        if not isinstance(value, Tensor):
+            return self.exchange("all_gather()", value)
+        tensor = value if differentiable else value.detach()
+        if self.size == 1:
+            return [cast(T, tensor)]
+        shapes = self.exchange(f"all_gather() of {tensor.dtype}", tensor.shape)
+        padding = max(shape.numel() for shape in shapes) - tensor.numel()
+        padded = torch.nn.functional.pad(tensor.reshape(-1), (0, padding))
+        rows = _Gather.apply(padded, self.group_for(tensor))  # type: ignore[no-untyped-call]
+        return [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
+
+    def reduce(self, value: T, op: Literal["sum", "mean", "max", "min"] = "sum") -> T:
+        """A number, or a tensor element by element, combined over the ranks."""
+        combine: dict[str, Any] = {"sum": sum, "mean": sum, "max": max, "min": min}
+        if op not in combine:
+            raise unknown("reduction", op, combine)
+        if isinstance(value, Tensor):
+            self.exchange(f"reduce() of {value.dtype} {list(value.shape)}", None)
+            result = value.detach().clone(memory_format=torch.contiguous_format)
+            if self.size > 1:
+                reduction = getattr(dist.ReduceOp, combine[op].__name__.upper())
+                dist.all_reduce(result, reduction, self.group_for(result))
+        else:
+            result = combine[op](self.exchange("reduce()", value))
+        return cast(T, result / self.size if op == "mean" else result)
+
+    def group_for(self, tensor: Tensor) -> Any:
+        """The process group that can carry this tensor, for calls to `torch.distributed`."""
+        return self._control if tensor.is_cpu else None
+
+    def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(data[:width].ljust(width)), dtype=torch.uint8)
+        rows = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(rows), mine, self._control)
+        return [row.tobytes() for row in rows.numpy()]
+
+    def _own_device(self) -> torch.device:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or (accelerator.type == "mps" and self.size > 1):
+            return torch.device("cpu")
+        count = torch.accelerator.device_count()
+        if self.size == 1 or count == 1:
+            # One visible device is also what a scheduler gives when it binds one to each task.
+            return torch.device(accelerator.type, torch.accelerator.current_device_index())
+        if self.local_rank >= count:
+            raise ConfigError(
+                f"Local rank {self.local_rank} has no device: this machine has {count}. Start "
+                'fewer processes, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+            )
+        torch.accelerator.set_device_index(self.local_rank)
+        return torch.device(accelerator.type, self.local_rank)
+
+
+class _Blank:
+    """A tensor's description, from which the other ranks make room for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.on_cpu = tensor.shape, tensor.dtype, tensor.is_cpu
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.on_cpu else device)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, row: Tensor, group: Any) -> Tensor:
+        context.group = group
+        rows = row.new_empty(dist.get_world_size(group), row.numel())
+        dist.all_gather(list(rows), row, group)
+        return rows
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=context.group)
+        return total[dist.get_rank(context.group)], None
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def world() -> World:
+    """This process's place in the job. The first call joins the other ranks, if there are any."""
+    if dist.is_available() and dist.is_initialized() and _world().size != dist.get_world_size():
+        # The user started a process group of their own after the first call.
+        _world.cache_clear()
+    return _world()
+
+
+_world = functools.cache(World)

@@ -1,0 +1,55 @@
+"""When metrics are read, and what `on_metrics` listeners get."""
+
+from typing import TYPE_CHECKING
+
+from evtrain import signals
+from evtrain.events import MetricsEvent
+from evtrain.metrics import Meter, Samples, means
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+
+class Reporter:
+    """Holds the latest values of each name until a listener is due."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.meter = Meter()
+        self._latest: dict[str, tuple[int, Samples]] = {}
+
+    def take(self) -> dict[str, Samples]:
+        """All that was logged since the last call."""
+        samples, self.meter.samples = self.meter.samples, {}
+        return samples
+
+    def after_window(self, samples: dict[str, Samples], span: int) -> None:
+        """Keep a window's values. Listeners that are due look `span` steps back, at most."""
+        trainer = self._trainer
+        step = trainer.state.step
+        for name, entries in samples.items():
+            self._latest[name] = (step, entries)
+        if not span:
+            return
+        recent = {name: latest for name, latest in self._latest.items() if latest[0] > step - span}
+        ages: dict[str, int] = {}
+        own_ages = {name: step - logged for name, (logged, _) in recent.items()}
+        for rank in trainer.world.exchange("reducing metrics", own_ages):
+            ages.update({name: min(age, ages.get(name, age)) for name, age in rank.items()})
+        # Where ranks last logged a name at different steps, the later step's values stand.
+        current = {name: recent[name][1] for name, age in own_ages.items() if age == ages[name]}
+        self._emit(means(current, trainer.world), ages)
+
+    def publish(self, metrics: dict[str, float]) -> None:
+        """Hand every listener values that belong to no window, such as a validation's."""
+        if metrics:
+            self._emit(metrics, None)
+
+    def flush(self) -> dict[str, float]:
+        """The means of what was logged outside a window."""
+        return means(self.take(), self._trainer.world)
+
+    def _emit(self, metrics: dict[str, float], ages: dict[str, int] | None) -> None:
+        trainer = self._trainer
+        event = MetricsEvent(trainer, trainer.state.step, trainer.state.epoch, metrics, ages)
+        trainer.bus.plan.emit[signals.on_metrics](event)

@@ -1,0 +1,160 @@
+"""What the loops share behind the trainer's public face."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor
+
+from evtrain import signals
+from evtrain.buffers import buffer_slots, share_buffers
+from evtrain.bus.dispatch import annotate
+from evtrain.checks import check_optimizers
+from evtrain.data.feed import Feed
+from evtrain.data.transfer import Transfer
+from evtrain.errors import ConfigError
+from evtrain.evaluation import Evaluation
+from evtrain.events import (
+    BackwardEvent,
+    BatchEvent,
+    Event,
+    ExceptionEvent,
+    NormEvent,
+    PrepareEvent,
+)
+from evtrain.interrupts import Interrupts
+from evtrain.layout import Layout
+from evtrain.needs import Needs
+from evtrain.reporting import Reporter
+from evtrain.step import Step
+from evtrain.window import require_equal
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """The trainer's working parts, and the default handlers of the simple stages."""
+
+    layout: Layout
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+        self.prepared = False
+        self.training = False
+        self.stop_requested = False
+        self.feed: Feed | None = None
+        self.reporter = Reporter(trainer)
+        self.interrupts = Interrupts()
+        self.transfer = Transfer(trainer.device)
+        self.step = Step(self)
+        self.evaluation = Evaluation(self)
+        self._needs: Needs | None = None
+        self._depth = 0
+        defaults: dict[Any, Callable[[Any], Any]] = {
+            signals.prepare: self.place_model,
+            signals.step: self.step.train,
+            signals.micro_batch: self.step.forward_and_backward,
+            signals.forward: self.call_model,
+            signals.backward: self.differentiate,
+            signals.grad_norm: self.measure_norm,
+            signals.optimizer_step: self.step.step_optimizer,
+            signals.evaluation: self.evaluation.run_batches,
+        }
+        for stage, handler in defaults.items():
+            trainer.bus.attach("default", stage, {}, handler)
+
+    def place_model(self, event: PrepareEvent) -> Layout:
+        return Layout(self.trainer.model.to(self.trainer.device), self.trainer.optimizers)
+
+    def call_model(self, event: BatchEvent) -> Any:
+        return self.layout.call(event.fn, event.batch)
+
+    def differentiate(self, event: BackwardEvent) -> None:
+        event.loss.backward(retain_graph=event.retain_graph, create_graph=event.create_graph)
+
+    def measure_norm(self, event: NormEvent) -> Tensor:
+        return self.layout.norm(event.norm_type)
+
+    def needs(self) -> Needs:
+        if self._needs is None or self._needs.plan is not self.trainer.bus.plan:
+            self._needs = Needs(self.trainer.bus)
+        return self._needs
+
+    def prepare(self) -> None:
+        """Run the `prepare` stage, once."""
+        if self.prepared:
+            return
+        trainer, world = self.trainer, self.trainer.world
+        plan = trainer.bus.plan
+        check_optimizers(trainer.model, trainer.optimizers)
+        if world.size > 1:
+            require_equal(world, "stage handlers", self.needs().structure)
+            require_equal(world, "settings", list(self._settings()))
+        layout = plan.run[signals.prepare](PrepareEvent(trainer, *trainer.state.moment))
+        if not isinstance(layout, Layout):
+            raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
+        self.layout, self.prepared = layout, True
+        for optimizer in trainer.optimizers:
+            if optimizer.state and not layout.sharded:
+                # Loading casts the state to its parameters' new device and dtype.
+                optimizer.load_state_dict(optimizer.state_dict())
+        if world.size > 1:
+            share_buffers(buffer_slots(trainer.model), world, 0)
+        self.step.track_buffers()
+
+    def require_idle(self) -> None:
+        if self.training:
+            raise ConfigError("The trainer is already training. Call this outside its handlers.")
+
+    def enter_training(self) -> None:
+        self.prepare()
+        self.training = True
+        model = self.trainer.model
+        if not model.training and not any(module.training for module in model.modules()):
+            model.train()
+
+    def agreed_veto(self, reason: str | None) -> str | None:
+        if self.trainer.world.size == 1:
+            return reason
+        reasons = self.trainer.world.exchange("agreeing a veto", reason)
+        return "; ".join(dict.fromkeys(filter(None, reasons))) or None
+
+    def fetch(self, feed: Feed, count: int) -> tuple[list[Any], bool]:
+        try:
+            return feed.peek(count)
+        except BaseException as error:
+            annotate(error, "the data", Event(self.trainer, *self.trainer.state.moment))
+            raise
+
+    def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run one of the trainer's public calls. The outermost tells `on_exception` of an error."""
+        self._depth += 1
+        try:
+            return work(*arguments)
+        except BaseException as error:
+            if self._depth == 1:
+                self._announce(error)
+            raise
+        finally:
+            self._depth -= 1
+
+    def _announce(self, error: BaseException) -> None:
+        event = ExceptionEvent(self.trainer, *self.trainer.state.moment, error)
+        try:
+            listeners = self.trainer.bus.plan.handlers(signals.on_exception)
+        except ConfigError:  # the plan itself is at fault
+            listeners = self.trainer.bus.subscriptions(signals.on_exception)
+        for listener in listeners:
+            try:
+                listener(event)
+            except Exception as second:
+                error.add_note(f"evtrain: on_exception handler {listener} also failed: {second!r}")
+
+    def _settings(self) -> Iterable[str]:
+        trainer = self.trainer
+        yield f"accumulate={trainer.accumulate}"
+        yield from sorted(map(repr, trainer.declarations.values()))
+        for name, parameter in trainer.model.named_parameters():
+            yield f"{name} {list(parameter.shape)}{'' if parameter.requires_grad else ' frozen'}"

@@ -1,0 +1,251 @@
+"""The trainer's public face."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain import ranks, signals
+from evtrain.bus import Bus, Point, Signal, Stage, Verbs
+from evtrain.bus.subscription import pack_names
+from evtrain.checks import check_function, check_model, check_optimizers
+from evtrain.concerns import Sharding
+from evtrain.data.batches import default_weight
+from evtrain.errors import ConfigError, Terminated, require_count
+from evtrain.evaluation import plain_call
+from evtrain.events import LossFunction
+from evtrain.fit import Fit
+from evtrain.layout import Layout
+from evtrain.metrics import LazyMeans, means
+from evtrain.packs import DEFAULT_PACKS, Pack, choose
+from evtrain.runtime import Runtime
+from evtrain.schedules import Schedules
+from evtrain.window import form_window
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class State:
+    """The counters: windows finished, updates applied, and epochs finished."""
+
+    step: int = 0
+    updates: int = 0
+    epoch: int = 0
+    epoch_began: int = 0  # the step at which this epoch began
+    validated: int = 0  # the step after which `fit` last validated
+
+    @property
+    def moment(self) -> tuple[int, int]:
+        return self.step, self.epoch
+
+
+class Trainer(Verbs):
+    """Trains a plain `nn.Module`, on one process or many.
+
+    Args:
+        model: The module. It is moved, cast and sharded in place, when first used.
+        loss: `loss(model, batch)` returns a scalar, or a mapping with `"loss"` whose other
+            scalars are logged.
+        optimizer: A torch optimizer, or a list of them that step together.
+        scheduler: One or a list, stepped per update. See `per_epoch` and `on_metric`.
+        packs: Packs, their names, and functions or modules with marked handlers.
+        without: Names from `DEFAULT_PACKS` to leave out.
+        accumulate: Micro-batches in a window, on each rank.
+        weight: `weight(batch)` says how many items the loss is a mean over.
+        device: By default this rank's accelerator, else the CPU.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: LossFunction,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        *,
+        scheduler: Any = None,
+        packs: Any = (),
+        without: str | Iterable[str] = (),
+        accumulate: int = 1,
+        weight: Callable[[Any], float] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(Bus(signals.ALL))
+        check_model(model)
+        check_function("loss", loss, "model", "batch")
+        require_count("accumulate", accumulate)
+        self.model, self.loss, self.accumulate = model, loss, accumulate
+        self.weight = default_weight if weight is None else weight
+        check_function("weight", self.weight, "batch")
+        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        self.optimizers = [each for each in given if each is not None]
+        self.schedules = Schedules(scheduler, self.optimizers)
+        self.state = State()
+        self.world = ranks.world()
+        self.device = self.world.resolve_device(device)
+        self.declarations: dict[type, object] = {}
+        self._runtime = Runtime(self)
+        self._install(choose(packs, without))
+        check_optimizers(model, self.optimizers)
+
+    def fit(
+        self,
+        train: Iterable[Any],
+        val: Iterable[Any] | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        val_every: int | None = None,
+    ) -> None:
+        """Train until a limit is met, or `stop` is called. With no limit, one more epoch.
+
+        Limits are totals over all calls, and a call with the same data goes on where the last
+        one ended. It validates after each epoch, or every `val_every` steps.
+        """
+        if self._runtime.guarded(self._fit, train, val, epochs, steps, val_every):
+            raise Terminated
+
+    def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
+        """Train on one window, a list of this rank's micro-batches, and return its metrics."""
+        return self._runtime.guarded(self._train_step, batches)
+
+    def evaluate(self, data: Iterable[Any], fn: LossFunction | None = None) -> dict[str, float]:
+        """Weighted means by name, over all ranks. `fn(model, batch)` stands in for the loss."""
+        evaluation = self._runtime.evaluation
+        if fn is not None:
+            check_function("fn", fn, "model", "batch")
+        feed = evaluation.feed(data)
+        return self._runtime.guarded(evaluation.evaluate, feed, fn or self.loss)[0]
+
+    def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
+        """The model's output for each batch, in the data's order, on the CPU of every rank."""
+        evaluation = self._runtime.evaluation
+        if fn is not None:
+            check_function("fn", fn, "model", "batch")
+        feed = evaluation.feed(data)
+        return self._runtime.guarded(evaluation.predict, feed, fn or plain_call(self.model))
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number for `on_metrics`. A tensor stays on its device until then."""
+        self._runtime.reporter.meter.log(name, value)
+
+    def stop(self) -> None:
+        """End the running `fit` after this window, on every rank."""
+        self._runtime.stop_requested = True
+
+    def explain(self) -> str:
+        """The plan that runs: each signal and stage with its handlers, in order."""
+        processes = f"{self.world.size} process{'es' * (self.world.size > 1)}"
+        heading = [
+            f"{processes} on {self.device.type}, accumulate={self.accumulate}",
+            f"packs: {', '.join(map(repr, self.packs)) or 'none'}",
+        ]
+        return "\n".join([*heading, *self.bus.plan.describe()])
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the whole weights on the CPU, under the model's own names, on every rank."""
+        layout = self.layout
+        if layout.sharded:
+            self.world.exchange("full_state_dict()", None)
+        return layout.full_state_dict()
+
+    @property
+    def layout(self) -> Layout:
+        """Where the parameters live. The first use runs the `prepare` stage, on all ranks."""
+        self._runtime.prepare()
+        return self._runtime.layout
+
+    def declared(self, kind: type[T]) -> T | None:
+        """What a pack has declared of this kind. See `evtrain.concerns`."""
+        return cast(T | None, self.declarations.get(kind))
+
+    def claim(self, kind: type[T], pack: Pack) -> T | None:
+        """Take a concern over: its generic handlers step aside. Returns the declaration."""
+        self.bus.claim(kind, repr(pack))
+        return self.declared(kind)
+
+    def declare(self, *points: Point[Any]) -> None:
+        """Add your own signals and stages, so that handlers can name them."""
+        self.bus.declare(*points)
+
+    def emit(self, signal: Signal[Any] | str, **fields: Any) -> str | None:
+        """Announce a signal. A vetoable one needs all ranks, and returns any reason given."""
+        point = self.bus.resolve(signal)
+        if not isinstance(point, Signal):
+            raise ConfigError(f"{point.name} is a stage. Call run() for it.")
+        event, plan = point.event(self, *self.state.moment, **fields), self.bus.plan
+        plan.emit[point](event)
+        return self._runtime.agreed_veto(plan.judge[point](event)) if point.vetoable else None
+
+    def run(self, stage: Stage[Any] | str, **fields: Any) -> Any:
+        """Run a stage with its wrappers, and return its result."""
+        point = self.bus.resolve(stage)
+        if not isinstance(point, Stage):
+            raise ConfigError(f"{point.name} is a signal. Call emit() for it.")
+        return self.bus.plan.run[point](point.event(self, *self.state.moment, **fields))
+
+    def _install(self, packs: list[Pack]) -> None:
+        bus = self.bus
+        bus.known_names.update(DEFAULT_PACKS, *map(pack_names, packs))
+        self.packs = [pack for pack in packs if pack.applies(self)]
+        declarers: dict[type, Pack] = {}
+        for pack in self.packs:
+            bus.declare(*pack.signals)
+            for declaration in pack.declarations():
+                kind = type(declaration)
+                if declarers.setdefault(kind, pack) is not pack:
+                    raise ConfigError(
+                        f"{declarers[kind]!r} and {pack!r} both declare {kind.__name__}. Keep one."
+                    )
+                self.declarations[kind] = declaration
+        if self.world.size > 1 and Sharding not in self.declarations:
+            raise ConfigError(
+                f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
+                'Take "ddp" out of without=, or add DDP() or another sharding pack.'
+            )
+        for pack in self.packs:
+            for handler, (verb, point, options) in pack.handlers():
+                bus.attach(verb, bus.resolve(point), options, handler, pack)
+        for pack in self.packs:
+            pack.setup(self)
+
+    def _fit(self, *arguments: Any) -> bool:
+        runtime = self._runtime
+        runtime.require_idle()
+        fit = Fit(runtime, *arguments)
+        runtime.enter_training()
+        runtime.stop_requested = False
+        try:
+            with runtime.interrupts.caught():
+                fit.run()
+        except BaseException:
+            if runtime.feed is not None:
+                runtime.feed.interrupt()
+            raise
+        finally:
+            runtime.training = False
+        return fit.terminated
+
+    def _train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
+        runtime, world = self._runtime, self.world
+        is_one_batch = isinstance(batches, Tensor | Mapping) or (
+            isinstance(batches, tuple) and any(isinstance(part, Tensor) for part in batches)
+        )
+        if is_one_batch or not isinstance(batches, Iterable):
+            raise ConfigError("train_step takes a list of micro-batches. For one, pass [batch].")
+        runtime.require_idle()
+        runtime.enter_training()
+        try:
+            needs = runtime.needs()
+            span = needs.metrics_span(self.state.step + 1)
+            window = form_window(
+                world, "train_step()", list(batches), self.weight, needs, metrics_span=span
+            )
+            if not window.fetched:
+                raise ConfigError("train_step was given no batch. Pass a list of at least one.")
+            logged = runtime.step(window, needs, lambda: None)
+        finally:
+            runtime.training = False
+        return LazyMeans(logged) if world.size == 1 else means(logged, world)

@@ -1,0 +1,36 @@
+"""The packs that ship with evtrain. Each module is imported when its pack is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from evtrain_plugins.clip import ClipNorm as ClipNorm
+    from evtrain_plugins.clip import ClipValue as ClipValue
+    from evtrain_plugins.ddp import DDP as DDP
+    from evtrain_plugins.fused import Fused as Fused
+    from evtrain_plugins.nonfinite import NonFinite as NonFinite
+    from evtrain_plugins.precision import Precision as Precision
+    from evtrain_plugins.progress import Progress as Progress
+
+_MODULES = {
+    "ClipNorm": "clip",
+    "ClipValue": "clip",
+    "DDP": "ddp",
+    "Fused": "fused",
+    "NonFinite": "nonfinite",
+    "Precision": "precision",
+    "Progress": "progress",
+}
+__all__ = list(_MODULES)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,49 @@
+"""The guard against NaN and infinite gradients."""
+
+import logging
+import math
+
+from evtrain import NonFiniteError, Pack, on, veto
+from evtrain.concerns import LossScale
+from evtrain.errors import require_count
+from evtrain.events import StepEvent, UpdateEvent
+
+logger = logging.getLogger("evtrain")
+
+
+class NonFinite(Pack):
+    """Drop a window whose gradient norm is not finite, and raise after `limit` in a row.
+
+    An overflow that a lower loss scale may cure is dropped quietly, and does not count.
+    """
+
+    name = "nonfinite"
+
+    def __init__(self, limit: int = 10) -> None:
+        require_count("NonFinite's limit", limit)
+        self.limit = limit
+        self._run = 0
+
+    @veto("pre_optimizer_step", pure=True)
+    def guard(self, event: UpdateEvent) -> str | None:
+        norm = event.grad_norm
+        if math.isfinite(norm):
+            self._run = 0
+            return None
+        scale = event.trainer.declared(LossScale)
+        if scale is None or scale.value <= scale.floor:
+            self._run += 1
+            if event.trainer.world.rank == 0:
+                message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
+                logger.warning(message, event.step, norm, self._run, self.limit)
+        return "non-finite gradients"
+
+    @on("on_skip")
+    def give_up(self, event: StepEvent) -> None:
+        if self._run >= self.limit:
+            self._run = 0
+            raise NonFiniteError(
+                f"{self.limit} windows in a row had NaN or infinite gradients, and none was "
+                "applied. Check the data and the loss, or lower the learning rate. "
+                "NonFinite(limit=...) allows a longer run."
+            )

@@ -1,0 +1,154 @@
+"""True and mixed precision, with dynamic loss scaling for 16-mixed."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evtrain import ConfigError, Pack, Trainer, map_tensors, on, veto, wrap
+from evtrain.concerns import Dtypes, LossScale
+from evtrain.errors import require_count, unknown
+from evtrain.events import BatchEvent, PrepareEvent, StepEvent, UpdateEvent
+
+_MODES = {
+    "32-true": Dtypes(torch.float32),
+    "16-true": Dtypes(torch.float16),
+    "bf16-true": Dtypes(torch.bfloat16),
+    "16-mixed": Dtypes(torch.float32, autocast=torch.float16),
+    "bf16-mixed": Dtypes(torch.float32, autocast=torch.bfloat16),
+}
+_MODES |= {"fp32": _MODES["32-true"], "fp16": _MODES["16-mixed"], "bf16": _MODES["bf16-mixed"]}
+
+
+class Precision(Pack):
+    """Train in "32-true", "16-true", "bf16-true", "16-mixed" or "bf16-mixed".
+
+    "fp32" is "32-true"; "fp16" and "bf16" mean mixed. In "16-mixed" the loss is scaled by
+    `initial_scale`, which halves on an overflow and doubles after `growth_interval` updates.
+    """
+
+    def __init__(
+        self, mode: str, *, initial_scale: float = 65536.0, growth_interval: int = 2000
+    ) -> None:
+        if not isinstance(mode, str) or mode not in _MODES:
+            raise unknown("precision", mode, _MODES)
+        if not 1 <= initial_scale < math.inf:
+            raise ConfigError(f"initial_scale is {initial_scale}. Give a finite number, 1 or more.")
+        require_count("growth_interval", growth_interval)
+        self.dtypes = _MODES[mode]
+        self.loss_scale: LossScale | None = None
+        if self.dtypes.autocast == torch.float16:
+            self.loss_scale = LossScale(initial_scale, growth_interval=growth_interval)
+            self.packs = [LossScaling(self.loss_scale)]
+
+    def __repr__(self) -> str:
+        return f"Precision('{self.dtypes}')"
+
+    def declarations(self) -> list[object]:
+        return [self.dtypes]
+
+    @contextmanager
+    def init_context(self) -> Iterator[None]:
+        """Modules built inside get their parameters in the dtype that they will train in."""
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtypes.parameters)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
+
+    @wrap("prepare", concern=Dtypes, fillers=True)
+    def convert_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
+        dtype = self.dtypes.parameters
+        if dtype == torch.float16:
+            _refuse_vanishing_epsilon(event.trainer)
+        for module in event.model.modules():
+            # Under autocast a frozen module may stay small, as the base of a LoRA model should.
+            if self.dtypes.autocast is None or _trains(module):
+                module._apply(partial(_cast, dtype), recurse=False)
+        proceed()
+
+    @wrap("forward", concern=Dtypes, fillers=True)
+    def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        event.batch = map_tensors(partial(_cast, self.dtypes.parameters), event.batch)
+        if self.dtypes.autocast is None:
+            proceed()
+        else:
+            with torch.autocast(event.trainer.device.type, self.dtypes.autocast):
+                proceed()
+        if not event.training:
+            event.output = map_tensors(partial(_cast, torch.float32), event.output)
+        elif isinstance(event.loss, Tensor) and event.loss.dtype != torch.float32:
+            event.loss = _cast(torch.float32, event.loss)
+
+
+class LossScaling(Pack):
+    """Keeps small fp16 gradients from vanishing. `Precision("16-mixed")` brings it along."""
+
+    def __init__(self, scale: LossScale) -> None:
+        self.scale = scale
+        self._good_updates = 0
+        self._overflowed = False
+
+    def declarations(self) -> list[object]:
+        return [self.scale]
+
+    @wrap("micro_batch", concern=LossScale, fillers=True)
+    def scale_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        event.loss_scale = self.scale.value
+        proceed()
+
+    @wrap("finish_gradients", concern=LossScale, fillers=True)
+    def unscale(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        proceed()
+        event.gradients.scale(1 / self.scale.value)
+
+    @veto("pre_optimizer_step", concern=LossScale, pure=True)
+    def catch_overflow(self, event: UpdateEvent) -> str | None:
+        # The norm is global, so every rank reaches the same verdict.
+        self._overflowed = not math.isfinite(event.grad_norm)
+        return f"fp16 overflow at loss scale {self.scale.value:g}" if self._overflowed else None
+
+    @on("on_skip", concern=LossScale)
+    def back_off(self, event: StepEvent) -> None:
+        if self._overflowed:
+            self.scale.value = max(self.scale.value / 2, self.scale.floor)
+            self._good_updates, self._overflowed = 0, False
+
+    @on("post_optimizer_step", concern=LossScale, pure=True)
+    def grow(self, event: UpdateEvent) -> None:
+        self._good_updates += 1
+        if self._good_updates >= self.scale.growth_interval:
+            self._good_updates = 0
+            if self.scale.value * 2 < torch.finfo(torch.float32).max:
+                self.scale.value *= 2
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+
+
+def _refuse_vanishing_epsilon(trainer: Trainer) -> None:
+    for optimizer in trainer.optimizers:
+        for group in optimizer.param_groups:
+            epsilon = group.get("eps")
+            if "betas" in group and isinstance(epsilon, float) and not torch.tensor(epsilon).half():
+                raise ConfigError(
+                    f"{type(optimizer).__name__}'s eps={epsilon:g} is zero in float16, so "
+                    '"16-true" would divide by zero. Set eps=1e-4, or use "16-mixed".'
+                )
+
+
+fp32 = partial(Precision, "32-true")
+fp16_true = partial(Precision, "16-true")
+bf16_true = partial(Precision, "bf16-true")
+fp16_mixed = partial(Precision, "16-mixed")
+bf16_mixed = partial(Precision, "bf16-mixed")

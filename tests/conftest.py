@@ -1,0 +1,56 @@
+"""`@pytest.mark.ranks(1, 2)` runs a test's body on every rank of worlds of those sizes."""
+
+import inspect
+import os
+
+import pytest
+import torch
+
+import evtrain
+from tests.pool import Pool
+
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    # TF32 would hide a wrong result among its rounding.
+    NVIDIA_TF32_OVERRIDE="0",
+)
+torch.set_num_threads(1)
+_pools = {}
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}-ranks")
+
+
+@pytest.fixture(autouse=True)
+def world_size():
+    return 1
+
+
+@pytest.fixture(autouse=True)
+def cpu_unless_device_generic(request, monkeypatch):
+    if not request.node.get_closest_marker("device"):
+        monkeypatch.setattr(evtrain.world(), "device", torch.device("cpu"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    size = pyfuncitem.funcargs["world_size"]
+    if size == 1 and not pyfuncitem.get_closest_marker("isolated"):
+        return None
+    on_gpu = bool(pyfuncitem.get_closest_marker("device")) and torch.cuda.device_count() >= size
+    key = (size, on_gpu)
+    if key not in _pools:
+        _pools[key] = Pool(*key)
+    names = inspect.signature(pyfuncitem.obj).parameters
+    if failure := _pools[key].run(pyfuncitem.obj, {n: pyfuncitem.funcargs[n] for n in names}):
+        _pools.pop(key).close()
+        pytest.fail(failure, pytrace=False)
+    return True
+
+
+def pytest_sessionfinish():
+    for pool in _pools.values():
+        pool.close()

@@ -1,0 +1,87 @@
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+import evtrain
+from evtrain.data.batches import default_weight
+from evtrain.data.transfer import Transfer
+from tests.helpers import line_loss, line_trainer, rows
+
+Pair = namedtuple("Pair", "name x")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    name: str
+    x: torch.Tensor
+
+
+def encoding(x):
+    return pytest.importorskip("transformers").BatchEncoding({"x": x})
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: x, lambda batch: batch),
+        (lambda x: ("name", [x]), lambda batch: batch[1][0]),
+        (lambda x: {"name": "n", "in": {"x": x}}, lambda batch: batch["in"]["x"]),
+        (lambda x: Pair("name", x), lambda batch: batch.x),
+        (lambda x: Record("name", x), lambda batch: batch.x),
+        (encoding, lambda batch: batch.x),
+    ],
+)
+def test_each_kind_of_batch_is_weighed_moved_and_cast_but_not_changed(pack, unpack):
+    def loss(model, batch):
+        assert type(batch) is type(batches[0])
+        assert (unpack(batch).dtype, unpack(batch).device) == (torch.bfloat16, model.w.device)
+        return line_loss(model, unpack(batch))
+
+    batches = [pack(rows(4)), pack(rows(0, 0, 0))]
+    trainer = line_trainer(loss=loss, accumulate=2, packs=["bf16-true"])
+    trainer.fit(batches)
+    assert trainer.model.w.item() == -1
+    assert unpack(batches[0]).dtype == torch.float32
+
+
+IDS = torch.tensor([[5, 6, 7], [8, 9, 0]])
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        ({"input_ids": IDS, "labels": torch.tensor([[5, 6, 7], [8, 9, -100]])}, 3),
+        ({"input_ids": IDS, "labels": torch.tensor([[-100, -100, 7], [8, 9, -100]])}, 2),
+        ({"input_ids": IDS, "labels": torch.tensor([[6, 7, 1], [9, 0, -100]])}, 5),
+        ({"input_ids": IDS, "labels": torch.tensor([1, -100])}, 1),
+        ({"input_ids": IDS, "labels": torch.full((2, 3), -100)}, 0),
+        ({"input_ids": IDS, "labels": torch.zeros(2, 3)}, 2),
+        ({"labels": torch.full((2, 3), 156, dtype=torch.uint8)}, 6),
+        ((torch.tensor(1.0), numpy.zeros((4, 2))), 4),
+        ({"text": ["a", "b", "c"]}, 3),
+        (pack_sequence([torch.zeros(3), torch.zeros(2)]), 2),
+        (7, 1),
+    ],
+)
+def test_the_default_weight(batch, expected):
+    assert default_weight(batch) == expected
+
+
+@pytest.mark.device
+def test_transfers_arrive_whole_and_in_order():
+    device = evtrain.world().device
+    batches = [
+        (
+            torch.full((512, 512), float(i)),
+            torch.tensor([i]).expand(3),
+            torch.ones(2, device=device),
+        )
+        for i in range(20)
+    ]
+    sums = [(a @ a).mean() / 512 + b.sum() + c.sum() for a, b, c in Transfer(device)(batches)]
+    assert torch.stack(sums).tolist() == pytest.approx([i * i + 3 * i + 2 for i in range(20)])

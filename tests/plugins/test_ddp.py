@@ -1,0 +1,105 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import evtrain
+from evtrain import split
+from evtrain_plugins import DDP
+from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, plain_loop, quiet
+
+pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
+
+
+def test_ranks_start_from_rank_zeros_weights():
+    trainer = quiet(Net(seed=evtrain.world().rank))
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(seed=0), loader(), window=2))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_parameter_that_a_window_does_not_use_is_not_stepped(accumulate):
+    def build():
+        torch.manual_seed(0)
+        return nn.ModuleList(nn.Linear(5, 3) for _ in range(4))
+
+    def loss(experts, batch):
+        return mse(experts[batch[2]], batch[:2])
+
+    choices = [0, 1, 1, 1, 2, 2, 2, 2, 0, 2, 1]
+    batches = [(*batch, choice) for batch, choice in zip(loader(33), choices, strict=True)]
+    trainer = quiet(build(), loss, accumulate=accumulate)
+    trainer.fit(split(batches))
+
+    expected = build()
+    optimizer = adam(expected)
+    for start in range(0, len(batches), 2 * accumulate):
+        optimizer.zero_grad()
+        window = batches[start : start + 2 * accumulate]
+        torch.stack([loss(expected, batch) for batch in window]).mean().backward()
+        optimizer.step()
+    assert_same(trainer, expected)
+
+
+def test_a_handler_may_add_a_term_on_a_parameter_that_forward_skips():
+    def build():
+        model = Net()
+        model.extra = nn.Parameter(torch.ones(3))
+        return model
+
+    trainer = quiet(build())
+
+    @trainer.on("pre_backward")
+    def penalise(event):
+        event.loss = event.loss + event.model.extra.square().sum()
+
+    trainer.fit(loader(24))
+    expected = plain_loop(
+        build(), loader(24), window=2, loss=lambda m, b: mse(m, b) + m.extra.square().sum()
+    )
+    assert_same(trainer, expected)
+
+
+def test_a_layer_thawed_by_hand_is_reduced():
+    def build():
+        model = Net()
+        model.first.requires_grad_(False)
+        return model
+
+    def flip(model):
+        model.first.requires_grad_(True)
+        model.head.requires_grad_(False)
+
+    def loss_flipping_at_the_third_step(model, batch):
+        calls.append(1)
+        if len(calls) == 3:
+            flip(model)
+        return mse(model, batch)
+
+    calls = []
+    trainer = quiet(build())
+    trainer.on("pre_step", lambda event: flip(event.model), once=3)
+    trainer.fit(loader())
+    assert_same(
+        trainer, plain_loop(build(), loader(), window=2, loss=loss_flipping_at_the_third_step)
+    )
+    assert_ranks_agree(trainer)
+
+
+def test_reentrant_checkpointing():
+    def loss(model, batch):
+        x = batch[0].clone().requires_grad_()
+        return mse(lambda x: checkpoint(model, x, use_reentrant=True), (x, batch[1]))
+
+    trainer = quiet(Net(), loss, accumulate=2, packs=[DDP(find_unused_parameters=False)])
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader(), window=4))
+
+
+def test_a_second_trainer_takes_over_the_same_model():
+    model = Net()
+    optimizer = adam(model)
+    trainers = [quiet(model, mse, optimizer) for _ in range(2)]
+    for trainer in [*trainers, trainers[0]]:
+        trainer.fit(loader())
+    assert_same(model, plain_loop(Net(), loader(), window=2, epochs=3))

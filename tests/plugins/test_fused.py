@@ -1,0 +1,119 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+from tests.helpers import Net, assert_same, decay, groups, loader, mse, plain_loop, quiet
+
+pytestmark = pytest.mark.device
+
+
+def kernels_used(trainer):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.fit(loader(3))
+    return {event.name for event in profile.events() if "_fused_" in event.name}
+
+
+def sometimes_unused(model, batch):
+    """The head gets its first gradient late, and the last batch is short."""
+    if len(batch[0]) == 3:
+        return model.first(batch[0]).square().mean()
+    return mse(model, batch)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(Adam, eps=0.1),
+        partial(Adam, eps=0.1, amsgrad=True, maximize=True, lr=0.001),
+        partial(Adam, eps=0.1, decoupled_weight_decay=True),
+        partial(AdamW, eps=0.1, betas=(0.8, 0.9)),
+        SGD,
+        partial(SGD, momentum=0.9, dampening=0.3),
+        partial(SGD, momentum=0.9, nesterov=True),
+    ],
+)
+@pytest.mark.parametrize("loss", [mse, sometimes_unused])
+def test_the_kernel_gives_the_optimizers_own_weights_and_state(make, loss):
+    def run(without):
+        model = Net()
+        optimizer = make(groups(model))
+        trainer = quiet(model, loss, optimizer, scheduler=decay(optimizer), without=without)
+        trainer.fit(loader(), epochs=2)
+        return trainer, optimizer.state_dict()
+
+    (fast, fast_state), (slow, slow_state) = run([]), run(["fused"])
+    assert_same(fast, slow)
+    assert fast_state["param_groups"] == slow_state["param_groups"]
+    torch.testing.assert_close(
+        {key: state for key, state in fast_state["state"].items() if state},
+        slow_state["state"],
+        check_device=False,
+    )
+    assert len(kernels_used(fast)) == 1
+
+
+class Subclass(AdamW):
+    pass
+
+
+def hooked(parameters):
+    optimizer = AdamW(parameters)
+    optimizer.register_step_post_hook(lambda *_: None)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Subclass,
+        hooked,
+        partial(AdamW, fused=False),
+        partial(AdamW, foreach=True),
+        partial(AdamW, lr=torch.tensor(0.01), foreach=False),
+        torch.optim.RMSprop,
+    ],
+)
+def test_it_steps_aside_for_what_the_user_chose(make):
+    model = Net()
+    trainer = quiet(model, mse, make(model.parameters()))
+    assert kernels_used(trainer) == set()
+    expected = plain_loop(Net(), loader(3), optimizer=lambda model: make(model.parameters()))
+    assert_same(trainer, expected, tolerance=0)
+
+
+@pytest.mark.parametrize("oddity", ["gradient", "parameter", "state", "channels_last"])
+def test_unusual_memory_layouts_are_updated_rightly(oddity):
+    def turned(tensor):
+        return tensor.transpose(0, 1).contiguous().transpose(0, 1)
+
+    def run(without):
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 2)
+        if oddity == "parameter":
+            model.weight.data = turned(model.weight.data)
+        if oddity == "channels_last":
+            model.to(memory_format=torch.channels_last)
+        optimizer = AdamW(model.parameters(), 0.1, eps=0.1)
+        trainer = quiet(model, lambda m, x: m(x).square().mean(), optimizer, without=without)
+
+        @trainer.on("pre_optimizer_step")
+        def disturb(event):
+            if oddity == "gradient":
+                model.weight.grad = turned(model.weight.grad)
+            if oddity == "state" and (state := optimizer.state.get(model.weight)):
+                state["exp_avg"] = turned(state["exp_avg"])
+
+        trainer.fit([torch.randn(2, 3, 4, 4) for _ in range(3)])
+        return trainer
+
+    assert_same(run([]), run(["fused"]))
+
+
+def test_a_users_replacement_takes_its_place():
+    trainer = quiet(Net())
+    trainer.replace("optimizer_step", lambda event: None)
+    trainer.fit(loader(3))
+    assert_same(trainer, Net(), tolerance=0)

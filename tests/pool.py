@@ -1,0 +1,78 @@
+"""Real ranks on loopback, started once and shared by all tests."""
+
+import importlib
+import multiprocessing
+import os
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+WATCHDOG_SECONDS = 180
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(connection, environment):
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as a user's would
+    import torch
+
+    import evtrain
+
+    torch.set_num_threads(1)
+    evtrain.world()
+    while job := connection.recv():
+        module, name, arguments = job
+        try:
+            getattr(importlib.import_module(module), name)(**arguments)
+            connection.send(None)
+        except BaseException:
+            connection.send(traceback.format_exc())
+
+
+class Pool:
+    def __init__(self, size, on_gpu):
+        context = multiprocessing.get_context("spawn")
+        shared = {
+            "WORLD_SIZE": str(size),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+        }
+        if not on_gpu:
+            shared["CUDA_VISIBLE_DEVICES"] = ""
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            self.processes.append(context.Process(target=_serve, args=(theirs, environment)))
+            self.processes[-1].start()
+            theirs.close()
+            self.connections.append(ours)
+
+    def run(self, function, arguments):
+        """Run a test on every rank. Returns the first failure, after which the pool is spent."""
+        for connection in self.connections:
+            connection.send((function.__module__, function.__name__, arguments))
+        waiting = list(self.connections)
+        while waiting:
+            ready = wait(waiting, WATCHDOG_SECONDS)
+            if not ready:
+                return f"Ranks {[self.connections.index(c) for c in waiting]} hang."
+            for connection in ready:
+                waiting.remove(connection)
+                rank = self.connections.index(connection)
+                try:
+                    if failure := connection.recv():
+                        return f"On rank {rank}:\n{failure}"
+                except EOFError:
+                    return f"Rank {rank} died."
+        return None
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()

@@ -1,0 +1,48 @@
+import re
+
+import pytest
+
+from evtrain.cli import main
+from evtrain.demo import read_text
+from tests.helpers import run_python
+
+
+def demo(*options, ranks=1):
+    result = run_python("-m", "evtrain", "demo", "--steps=10", *options, ranks=ranks)
+    return result.stdout, [float(loss) for loss in re.findall(r"val/loss (\S+)", result.stderr)]
+
+
+@pytest.mark.device
+def test_the_demo_learns_the_same_on_one_rank_and_two():
+    output, losses = demo()
+    assert len(losses) == 5
+    assert losses == sorted(losses, reverse=True)
+    assert output.index("pre_optimizer_step*") < output.index("Sample:")
+    output, on_two = demo(ranks=2)
+    assert on_two == pytest.approx(losses, abs=1e-3)  # they are printed to four digits
+    assert output.count("ddp.replicate") == 1
+
+
+def test_text_saved_on_windows_is_the_same_text(tmp_path):
+    text = "naïve line\n" * 200
+    (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_text(tmp_path / "text") == text.encode()
+
+
+@pytest.mark.parametrize(
+    ("options", "content", "message"),
+    [
+        (["--pack", "bf61"], b"x" * 2000, "Did you mean 'bf16'"),
+        (["--steps", "0"], b"x" * 2000, "--steps is 0"),
+        ([], b"short", "too short"),
+        ([], "x".encode("utf-16") * 2000, "not UTF-8"),
+        ([], None, "No such file"),
+    ],
+    ids=["pack", "steps", "short", "encoding", "missing"],
+)
+def test_bad_input_gets_one_line(tmp_path, capsys, options, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert main(["demo", "--text", str(tmp_path / "text"), *options]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,108 @@
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from evtrain import per_rank, split
+from evtrain_plugins import ClipNorm
+from tests.helpers import line_loss, line_trainer, record, rows
+
+pytestmark = pytest.mark.device
+
+
+def with_value(model, batch):
+    return {"loss": line_loss(model, batch), "value": batch.mean(), "logits": batch}
+
+
+def logs(trainer, **options):
+    return record(trainer, "on_metrics", lambda event: (event.step, event.metrics), **options)
+
+
+@pytest.mark.ranks(1, 2)
+def test_metrics_are_weighted_over_the_window_and_validation_has_a_prefix(world_size):
+    trainer = line_trainer(loss=with_value, accumulate=2 // world_size)
+    seen = logs(trainer)
+    trainer.fit(split([rows(5), rows(1, 1, 1)]), split([rows(3)]))
+    assert seen == [
+        (1, {"loss": 0, "value": 2, "grad_norm": 2}),
+        (1, {"val/loss": -6, "val/value": 3}),
+    ]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_log_different_names_and_listen_alone():
+    trainer = line_trainer(without=["nonfinite"])
+    rank = trainer.world.rank
+    for name in (["a", "both"], ["both", "b"])[rank]:
+        trainer.on("post_step", lambda event, name=name: trainer.log(name, 2 + 2 * rank))
+    seen = logs(trainer, every=2) if rank == 1 else None
+    trainer.fit(per_rank([rows(0)] * 3))
+    assert rank == 0 or seen == [(2, {"loss": 0, "a": 2, "both": 3, "b": 4})]
+
+
+def test_each_listener_gets_a_rare_value_once():
+    trainer = line_trainer()
+    trainer.on("post_step", lambda event: trainer.log("rare", 7), once=3)
+    listeners = [logs(trainer), logs(trainer, every=2), logs(trainer, every=6)]
+    trainer.fit([rows(1)] * 12)
+    assert [[step for step, m in seen if "rare" in m] for seen in listeners] == [[3], [4], [6]]
+
+
+@pytest.mark.parametrize("signal", ["on_eval_end", "on_epoch_end", "on_fit_end"])
+def test_values_logged_outside_a_window_reach_every_listener(signal):
+    trainer = line_trainer()
+    trainer.on(signal, lambda event: trainer.log("late", 7))
+    seen = logs(trainer, every=50)
+    trainer.fit([rows(1)], [rows(1)])
+    assert [metrics["late"] for _, metrics in seen if "late" in metrics] == [7]
+
+
+def test_a_logged_tensor_keeps_the_value_it_had():
+    trainer = line_trainer()
+    trainer.on("pre_step", lambda event: trainer.log("w", event.model.w))
+    assert [trainer.train_step([rows(1)])["w"] for _ in range(2)] == [0, -1]
+
+
+@contextmanager
+def host_reads():
+    class Counter(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("item", "tolist", "__float__", "__int__", "__bool__", "cpu"):
+                reads.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    reads = []
+    with Counter():
+        yield reads
+
+
+def test_nothing_is_read_between_logs_when_nothing_can_veto():
+    trainer = line_trainer(loss=with_value, packs=[ClipNorm(0.5)], without=["nonfinite"])
+    seen, data = logs(trainer, every=50), [rows(1)] * 100
+    with host_reads() as reads:
+        trainer.fit(data, steps=49)
+        assert reads == []
+        trainer.fit(data, steps=99)
+    assert (reads, [step for step, _ in seen]) == (["tolist"], [50])
+
+
+def test_all_guards_share_one_read_a_step():
+    trainer = line_trainer(packs=[ClipNorm(0.5), "16-mixed"], accumulate=2)
+    trainer.veto("pre_optimizer_step", lambda event: event.grad_norm > 100)
+    with host_reads() as reads:
+        for _ in range(3):
+            trainer.train_step([rows(1), rows(1)])
+    assert reads == ["item"] * 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_step_without_guards_never_waits_for_the_gpu():
+    trainer = line_trainer(packs=[ClipNorm(0.5)], without=["nonfinite"], accumulate=2)
+    trainer.fit([rows(1)] * 2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.fit([rows(1)] * 8)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.model.w.item() == pytest.approx(-2.5, abs=1e-4)

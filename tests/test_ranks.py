@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import evtrain
+from evtrain import ConfigError
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.device
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_collectives_on_objects(world_size):
+    world = evtrain.world()
+    last = world_size - 1
+    assert world.size == world_size
+    assert world.all_gather("x" * 500 * world.rank) == ["x" * 500 * r for r in range(world_size)]
+    assert world.broadcast({"rank": world.rank}, source=last) == {"rank": last}
+    assert (world.any(world.rank == last), world.any(False)) == (True, False)
+    reduced = [world.reduce(world.rank, op) for op in ("sum", "mean", "max", "min")]
+    assert reduced == [sum(range(world_size)), last / 2, last, 0]
+
+
+@pytest.mark.ranks(1, 2)
+def test_collectives_on_tensors_leave_their_input_alone(world_size):
+    world = evtrain.world()
+    own = torch.full((2,), world.rank + 1.0, device=world.device)
+    assert world.reduce(own, "max").tolist() == [world_size] * 2
+    assert world.reduce(own, "mean").tolist() == [(world_size + 1) / 2] * 2
+    assert world.broadcast(own).tolist() == [1, 1]
+    assert own.tolist() == [world.rank + 1] * 2
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_differentiable_gather_of_uneven_tensors(world_size):
+    world = evtrain.world()
+    own = torch.ones(world.rank + 1, 2, device=world.device, requires_grad=True)
+    assert not world.all_gather(own)[0].requires_grad
+    gathered = world.all_gather(own, differentiable=True)
+    assert [len(part) for part in gathered] == list(range(1, world_size + 1))
+    (torch.cat(gathered).sum() * (world.rank + 1)).backward()
+    assert own.grad.unique().tolist() == [sum(range(1, world_size + 1))]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_in_different_calls_are_told_so():
+    world = evtrain.world()
+    with pytest.raises(ConfigError, match=r"rank 0 is in barrier\(\), and rank 1 is in any\(\)"):
+        world.any(True) if world.rank else world.barrier()
+
+
+def test_half_a_launch_environment_is_explained():
+    script = "import evtrain; evtrain.world()"
+    result = run_python("-c", script, env={"WORLD_SIZE": "2", "RANK": "0"}, check=False)
+    assert "MASTER_ADDR, MASTER_PORT is not set. Start the job with torchrun" in result.stderr
