@@ -1,0 +1,52 @@
+"""Run from the source tree on a host that has torch and no network.
+
+offline.py fetch      with a network: put the other dependencies in .offline/
+offline.py run ARGS   run Python with ARGS, with evtrain and .offline/ importable
+"""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / ".offline"
+WITH_DEPENDENCIES = ["blinker", "rich", "pytest", "hypothesis", "safetensors"]
+
+
+def fetch() -> None:
+    install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--no-compile"]
+    subprocess.run([*install, "--target", FOLDER / "packages", *WITH_DEPENDENCIES], check=True)
+
+
+def write_entry_points() -> None:
+    """Packs are found by entry point, which an install would write."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    info = FOLDER / f"evtrain-{project['version']}.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Name: evtrain\nVersion: {project['version']}\n")
+    lines = [
+        f"{name} = {target}" for name, target in project["entry-points"]["evtrain.packs"].items()
+    ]
+    (info / "entry_points.txt").write_text("\n".join(["[evtrain.packs]", *lines, ""]))
+
+
+def run(arguments: list[str]) -> int:
+    write_entry_points()
+    # The host's own packages come before the fetched ones, which may be for another Python.
+    paths = [ROOT, ROOT / "plugins", FOLDER, *filter(None, sys.path[1:]), FOLDER / "packages"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    report = "import torch; print('torch', torch.__version__, 'GPUs:', torch.cuda.device_count())"
+    subprocess.run([sys.executable, "-c", report], check=True)
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment).returncode
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["fetch"]:
+            fetch()
+        case ["run", *arguments]:
+            sys.exit(run(arguments))
+        case _:
+            sys.exit(__doc__)
