@@ -102,10 +102,10 @@ class Evaluation:
         feed.begin(None)
         batches, weight = 0, 0.0
         for index in count():
-            fetched, last = runtime.fetch(feed, 1)
+            fetched, last = runtime.fetch(feed, 1, training=False)
             window = form_window(trainer.world, purpose, fetched, weigh, runtime.needs(), last=last)
             self._run_window(work, window, index)
-            feed.advance(len(fetched), window.fetched, window.last)
+            feed.advance(1, window.fetched, window.last)
             batches, weight = batches + window.fetched, weight + window.weight
             if window.last:
                 break

@@ -11,6 +11,7 @@ from evtrain.bus import BaseEvent
 from evtrain.metrics import LazyMeans, Samples
 
 if TYPE_CHECKING:
+    from evtrain.data.feed import Feed
     from evtrain.gradients import Gradients
     from evtrain.layout import Layout
     from evtrain.trainer import Trainer
@@ -61,6 +62,16 @@ class EpochEvent(Event):
     @property
     def count(self) -> int:
         return self.epoch + 1
+
+
+@dataclass(slots=True, eq=False)
+class FetchEvent(Event):
+    """The wait for data. The stage's result is `batches`: `wanted` of them, or fewer at the end."""
+
+    wanted: int
+    training: bool
+    _feed: "Feed"
+    batches: list[Any] | None = None
 
 
 @dataclass(slots=True, eq=False)

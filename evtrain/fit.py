@@ -75,7 +75,7 @@ class Fit:
 
     def _train_window(self) -> None:
         runtime, trainer, state, feed = self._runtime, self._trainer, self._state, self._feed
-        fetched, last = runtime.fetch(feed, trainer.accumulate)
+        fetched, last = runtime.fetch(feed, trainer.accumulate, training=True)
         needs, step = runtime.needs(), state.step
         window = form_window(
             trainer.world,
@@ -91,7 +91,7 @@ class Fit:
             self._stopped = True
         elif window.fetched:
             runtime.step(
-                window, needs, lambda: feed.advance(len(fetched), window.fetched, window.last)
+                window, needs, lambda: feed.advance(trainer.accumulate, window.fetched, window.last)
             )
         elif trainer.world.any(feed.position):
             feed.advance(0, 0, last=True)

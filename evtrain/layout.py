@@ -44,6 +44,10 @@ class Layout:
         """Run `fn(model, batch)` with the parameters in place."""
         return fn(self.model, batch)
 
+    def weights(self) -> list[Tensor]:
+        """This rank's pieces of the weights that the optimizers update."""
+        return [parameter.detach() for parameter in self.trained]
+
     def gradients(self) -> list[Tensor]:
         """This rank's pieces of the gradients. A change in place reaches the optimizer."""
         pieces = []

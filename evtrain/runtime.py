@@ -7,7 +7,6 @@ from torch import Tensor
 
 from evtrain import signals
 from evtrain.buffers import buffer_slots, share_buffers
-from evtrain.bus.dispatch import annotate
 from evtrain.checks import check_optimizers
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer
@@ -16,8 +15,8 @@ from evtrain.evaluation import Evaluation
 from evtrain.events import (
     BackwardEvent,
     BatchEvent,
-    Event,
     ExceptionEvent,
+    FetchEvent,
     NormEvent,
     PrepareEvent,
 )
@@ -54,6 +53,7 @@ class Runtime:
         self._depth = 0
         defaults: dict[Any, Callable[[Any], Any]] = {
             signals.prepare: self.place_model,
+            signals.fetch: self.read_data,
             signals.step: self.step.train,
             signals.micro_batch: self.step.forward_and_backward,
             signals.forward: self.call_model,
@@ -67,6 +67,9 @@ class Runtime:
 
     def place_model(self, event: PrepareEvent) -> Layout:
         return Layout(self.trainer.model.to(self.trainer.device), self.trainer.optimizers)
+
+    def read_data(self, event: FetchEvent) -> list[Any]:
+        return event._feed.peek(event.wanted)
 
     def call_model(self, event: BatchEvent) -> Any:
         return self.layout.call(event.fn, event.batch)
@@ -121,12 +124,11 @@ class Runtime:
         reasons = self.trainer.world.exchange("agreeing a veto", reason)
         return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
-    def fetch(self, feed: Feed, count: int) -> tuple[list[Any], bool]:
-        try:
-            return feed.peek(count)
-        except BaseException as error:
-            annotate(error, "the data", Event(self.trainer, *self.trainer.state.moment))
-            raise
+    def fetch(self, feed: Feed, count: int, training: bool) -> tuple[list[Any], bool]:
+        """The next batches, and whether they are known to be the last."""
+        state = self.trainer.state
+        event = FetchEvent(self.trainer, state.step, state.epoch, count, training, feed)
+        return self.trainer.bus.plan.run[signals.fetch](event), feed.ends_within(count)
 
     def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run one of the trainer's public calls. The outermost tells `on_exception` of an error."""

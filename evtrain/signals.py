@@ -9,6 +9,7 @@ from evtrain.events import (
     EpochEvent,
     EvalEvent,
     ExceptionEvent,
+    FetchEvent,
     FitEvent,
     MetricsEvent,
     NormEvent,
@@ -20,6 +21,7 @@ from evtrain.events import (
 prepare = Stage("prepare", PrepareEvent, result="layout")
 on_fit_start = Signal("on_fit_start", FitEvent)
 on_epoch_start = Signal("on_epoch_start", EpochEvent, depth=1)
+fetch = Stage("fetch", FetchEvent, result="batches", depth=2)
 pre_step = Signal("pre_step", StepEvent, vetoable=True, depth=2)
 step = Stage("step", StepEvent, depth=2)
 micro_batch = Stage("micro_batch", BatchEvent, depth=3)

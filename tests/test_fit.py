@@ -246,7 +246,7 @@ def test_ctrl_c_inside_the_data_loses_no_batch(indexable):
     data = DataLoader(source, batch_size=None, shuffle=indexable, collate_fn=collate)
     trainer = line_trainer()
     trainer.on("pre_backward", lambda event: seen.append(event.batch.item()))
-    with pytest.raises(KeyboardInterrupt, match="raised in the data, at step 2"):
+    with pytest.raises(KeyboardInterrupt, match=r"raised in fetch, .* at step 2"):
         trainer.fit(data)
     trainer.fit(data)
     assert sorted(seen) == list(range(1, 9))

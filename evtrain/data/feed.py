@@ -46,8 +46,8 @@ class Feed:
         self.position, self.in_epoch, self.finished = 0, True, False
         self.passes += 1
 
-    def peek(self, count: int) -> tuple[list[Any], bool]:
-        """The next `count` batches or fewer, and whether they are known to be the last."""
+    def peek(self, count: int) -> list[Any]:
+        """The next `count` batches, or fewer at the end."""
         if self._batches is None:
             self._batches = self._open()
         self.source.expect(self.position, count)
@@ -61,9 +61,14 @@ class Feed:
                 ahead.append(batch)
                 if self._left is not None:
                     self._left -= 1
-        return ahead[:count], self._drained and len(ahead) <= count
+        return ahead[:count]
 
-    def advance(self, own: int, everyones: int, last: bool) -> None:
+    def ends_within(self, count: int) -> bool:
+        return self._drained and len(self._ahead) <= count
+
+    def advance(self, count: int, everyones: int, last: bool) -> None:
+        """Use up what `peek(count)` gave here, and `everyones` batches over all ranks."""
+        own = min(count, len(self._ahead))
         del self._ahead[:own]
         self.position += everyones if self.source.shared else own
         self.finished = last
