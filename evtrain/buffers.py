@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from evtrain.ranks import World
 
-Slot = tuple[dict[str, Tensor | None], str, bool]
+Slot = tuple[nn.Module, str, bool]
 
 
 def buffer_slots(model: nn.Module) -> list[Slot]:
@@ -18,7 +18,7 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
     A forward pass may assign a new tensor to a buffer, so the tensors themselves will not do.
     """
     return [
-        (module._buffers, name, name not in module._non_persistent_buffers_set)
+        (module, name, name not in module._non_persistent_buffers_set)
         for module in model.modules()
         for name in module._buffers
     ]
@@ -42,7 +42,12 @@ class Snapshot:
         self._outline: list[object] = []
 
     def take(self) -> None:
-        self._held = [holder[name] for holder, name, _ in self._slots]
+        self._held = [module._buffers[name] for module, name, _ in self._slots]
+        self._lazy = [
+            m
+            for (m, _, _), b in zip(self._slots, self._held, strict=True)
+            if b is not None and is_lazy(b)
+        ]
         self._originals = [b for b in self._held if b is not None and _writable(b)]
         outline: list[object] = [(b.shape, b.dtype, b.device) for b in self._originals]
         with torch.no_grad():
@@ -52,23 +57,27 @@ class Snapshot:
                 torch._foreach_copy_(self._copies, self._originals)
 
     def restore(self) -> None:
-        for (holder, name, persistent), held in zip(self._slots, self._held, strict=True):
+        for (module, name, persistent), held in zip(self._slots, self._held, strict=True):
             # A cache that was rebuilt stays, because the module has noted its new size elsewhere.
             if persistent:
-                holder[name] = held
+                module._buffers[name] = held
         with torch.no_grad():
             for original, saved in zip(self._originals, self._copies, strict=True):
                 if original.shape != saved.shape:
                     original.resize_(saved.shape)
                 original.copy_(saved)
+        for module in self._lazy:
+            # It took shape in this window, so its first values are those to go back to.
+            if not any(map(is_lazy, module.buffers())):
+                getattr(module, "reset_running_stats", lambda: None)()
 
 
 @torch.no_grad()
 def share_buffers(slots: list[Slot], world: World, source: int) -> None:
     """Give every rank the `source` rank's persistent buffers, in one broadcast per device."""
     by_device = defaultdict(list)
-    for holder, name, persistent in slots:
-        if persistent and (buffer := holder[name]) is not None and _writable(buffer):
+    for module, name, persistent in slots:
+        if persistent and (buffer := module._buffers[name]) is not None and _writable(buffer):
             by_device[buffer.device].append(buffer)
     for buffers in by_device.values():
         # Widest first, so that every piece of the bytes is aligned for its dtype.

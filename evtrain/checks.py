@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,16 @@ def check_optimizers(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
                     "group of one optimizer."
                 )
             seen.add(id(parameter))
+
+
+def micro_batches(given: Any) -> list[Any]:
+    """The argument of `train_step`, unless it is a single batch, such as a loader's [x, y]."""
+    if isinstance(given, Iterable) and not isinstance(given, Tensor | Mapping):
+        batches = list(given)
+        kinds = {(part.dtype, part.ndim) for part in batches if isinstance(part, Tensor)}
+        if len(kinds) <= (0 if isinstance(given, tuple) else 1):
+            return batches
+    raise ConfigError("train_step takes a list of micro-batches. For one, pass [batch].")
 
 
 def check_loss(loss: Any, output: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The errors that evtrain raises on purpose."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -36,3 +37,12 @@ def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Refuse a pack whose library is not installed, without importing that library."""
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(
+            f'{module} is not installed. Run `pip install {module}`, or `pip install ".[{extra}]"` '
+            "in evtrain's folder for the tested version."
+        )

@@ -141,12 +141,13 @@ def plain_call(model: nn.Module) -> LossFunction:
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     required = [p.name for p in parameters if p.kind in positional and p.default is p.empty]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    # A transformers model would return its keys and values, and they would stay on the device.
+    no_cache = {"use_cache": False} if "use_cache" in signature.parameters else {}
 
     def call(model: nn.Module, batch: Any) -> Any:
         if isinstance(batch, Mapping) and all(name in batch for name in required):
-            return model(
-                **{k: v for k, v in batch.items() if takes_any or k in signature.parameters}
-            )
+            given = {k: v for k, v in batch.items() if takes_any or k in signature.parameters}
+            return model(**no_cache | given)
         if type(batch) in (tuple, list) or (isinstance(batch, tuple) and len(required) > 1):
             return model(*batch[: len(required) or 1])
         return model(batch)

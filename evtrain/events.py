@@ -1,6 +1,6 @@
 """What handlers receive. Fields are fixed, so a misspelt one is an error."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -47,12 +47,31 @@ class PrepareEvent(Event):
 
 
 @dataclass(slots=True, eq=False)
+class InitializeEvent(Event):
+    """A `module` from the meta device, by `name`, whose own `tensors` now need values."""
+
+    module: nn.Module
+    name: str
+    tensors: dict[str, Tensor]
+
+
+@dataclass(slots=True, eq=False)
 class FitEvent(Event):
     """A call of `fit`, with its limits. `steps_per_epoch` is None for data without a length."""
 
     epochs: int | None
     steps: int | None
     steps_per_epoch: int | None
+    data: Iterable[Any]
+
+    @property
+    def last_step(self) -> int | None:
+        """The value of `state.step` at which the limits will be met, if that is known."""
+        state = self.trainer.state
+        limits = [] if self.steps is None else [self.steps]
+        if self.epochs is not None and self.steps_per_epoch is not None:
+            limits.append(state.epoch_began + (self.epochs - state.epoch) * self.steps_per_epoch)
+        return min(limits, default=None)
 
 
 @dataclass(slots=True, eq=False)
@@ -157,6 +176,11 @@ class UpdateEvent(Event):
     gradients: "Gradients"
     optimizer: Optimizer
     closure: Callable[[], Tensor]
+
+    @property
+    def last(self) -> bool:
+        """Whether `optimizer` is the last of those that step together."""
+        return self.optimizer is self.trainer.optimizers[-1]
 
     @property
     def grad_norm(self) -> float:

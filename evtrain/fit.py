@@ -9,6 +9,7 @@ from evtrain import signals
 from evtrain.data.feed import Feed, one_shot_error
 from evtrain.errors import ConfigError, require_count
 from evtrain.events import EpochEvent, FitEvent
+from evtrain.needs import STOPS
 from evtrain.randomness import random_state_kept
 from evtrain.window import form_window, require_equal
 
@@ -35,10 +36,9 @@ class Fit:
         self._state = trainer.state
         self._epochs, self._steps, self._val_every = epochs, steps, val_every
         self._stopped = self._validated = self.terminated = False
+        self._may_stop = True
         self._check_arguments(val is not None)
-        if runtime.feed is None or not runtime.feed.reads(train):
-            runtime.feed = Feed(train, trainer.world)
-        self._feed = runtime.feed
+        self._feed = runtime.feed = self._feed_for(train, runtime.feed)
         self._val = None if val is None else runtime.evaluation.feed(val)
         self._check_data()
 
@@ -64,14 +64,29 @@ class Fit:
                 self._begin_epoch()
             self._train_window()
         self._agree_to_stop()
-        if self._val and not self._validated and not self._stopped and state.step > first_step:
-            # The data was given to be used. A longer fit would not validate here, so leave no mark.
+        unseen = state.validated < state.step and not (self._val_every and self._validated)
+        if self._val and unseen and not self._stopped and state.step > first_step:
+            # The last weights deserve it, but a longer fit would not validate here: leave no mark.
             with random_state_kept(self._trainer.device):
                 runtime.evaluation.evaluate(self._val, self._trainer.loss)
         runtime.layout.drop_gradients()
         self._emit_fit(signals.on_fit_end)
         runtime.reporter.publish(runtime.reporter.flush())
         self._agree_to_stop()
+
+    def _feed_for(self, data: Iterable[Any], last: Feed | None) -> Feed:
+        if last is not None and last.reads(data):
+            return last
+        feed = Feed(data, self._trainer.world)
+        if last is not None and last.in_epoch and feed.resembles(last):
+            feed.load_state_dict(last.state_dict(), self._state.epoch)
+        elif last is not None and last.position and self._trainer.world.rank == 0:
+            logger.warning(
+                "fit() has new data, so the epoch begins again, %d batches in. To go on where the "
+                "last call ended, pass the same object.",
+                last.position,
+            )
+        return feed
 
     def _train_window(self) -> None:
         runtime, trainer, state, feed = self._runtime, self._trainer, self._state, self._feed
@@ -87,9 +102,8 @@ class Fit:
             stop=runtime.stop_requested or runtime.interrupts.terminated,
             metrics_span=needs.metrics_span(step + 1),
         )
-        if window.stop:
-            self._stopped = True
-        elif window.fetched:
+        self._stopped, self._may_stop = window.stop, bool(window.needs & STOPS)
+        if window.fetched:
             runtime.step(
                 window, needs, lambda: feed.advance(trainer.accumulate, window.fetched, window.last)
             )
@@ -123,7 +137,7 @@ class Fit:
             return
         _, metrics = self._runtime.evaluation.evaluate(self._val, self._trainer.loss)
         self._trainer.schedules.after_validation(metrics)
-        self._state.validated, self._validated = self._state.step, True
+        self._state.validated, self._validated, self._may_stop = self._state.step, True, True
 
     def _limit_met(self) -> bool:
         state, steps, epochs = self._state, self._steps, self._epochs
@@ -132,8 +146,10 @@ class Fit:
         )
 
     def _should_stop(self) -> bool:
-        # Inside an epoch, several ranks hear of a stop through the window's own collective.
-        if not self._feed.in_epoch or self._trainer.world.size == 1:
+        if self._trainer.world.size == 1:
+            return self._runtime.stop_requested or self._runtime.interrupts.terminated
+        # With no handler to ask for a stop, SIGTERM can wait for the next window's own collective.
+        if self._may_stop or not self._feed.in_epoch:
             self._agree_to_stop()
         return self._stopped
 
@@ -152,7 +168,7 @@ class Fit:
         if epochs is None and self._steps is None:
             epochs = self._state.epoch + 1
         per_epoch = None if length is None else math.ceil(length / batches_per_step)
-        event = FitEvent(trainer, *self._state.moment, epochs, self._steps, per_epoch)
+        event = FitEvent(trainer, *self._state.moment, epochs, self._steps, per_epoch, source.data)
         trainer.bus.plan.emit[signal](event)
 
     def _say_if_met(self) -> None:

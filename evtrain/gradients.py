@@ -7,12 +7,16 @@ from torch import Tensor
 
 from evtrain import signals
 from evtrain.bus import Plan
+from evtrain.concerns import Clipping
 from evtrain.errors import ConfigError, unknown
 from evtrain.events import NormEvent
 
 if TYPE_CHECKING:
     from evtrain.layout import Layout
     from evtrain.trainer import Trainer
+
+# torch's clip_grad_norm_ adds this to the norm.
+_EPSILON = 1e-6
 
 
 class Gradients:
@@ -45,10 +49,6 @@ class Gradients:
             self._value = norm.item()
         return self._value
 
-    def value_if_read(self) -> float | None:
-        """The 2-norm if it is current and already on the host, where it costs nothing."""
-        return None if self._editing else self._value
-
     def scale(self, factor: Tensor | float) -> None:
         """Multiply every gradient."""
         if pieces := self._layout.gradients():
@@ -57,12 +57,19 @@ class Gradients:
             with torch.no_grad():
                 torch._foreach_mul_(pieces, factor)
 
-    def clamp(self, limit: float) -> None:
-        """Bring every entry of every gradient into [-limit, limit]."""
-        if pieces := self._layout.gradients():
-            with torch.no_grad():
-                torch._foreach_clamp_min_(pieces, -limit)
-                torch._foreach_clamp_max_(pieces, limit)
+    def clip(self, clipping: Clipping) -> None:
+        """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process."""
+        limit, order = clipping.max, clipping.norm_type
+        if clipping.by == "value":
+            if pieces := self._layout.gradients():
+                with torch.no_grad():
+                    torch._foreach_clamp_min_(pieces, -limit)
+                    torch._foreach_clamp_max_(pieces, limit)
+            return
+        known = self._value if order == 2 and not self._editing else None
+        # Clearly below the limit, the factor is exactly 1 in every dtype.
+        if known is None or not known + _EPSILON < 0.99 * limit:
+            self.scale((limit / (self.norm(order) + _EPSILON)).clamp(max=1.0))
 
     def read(self, name: str) -> Tensor | None:
         self._meet(f"grad({name!r})", name)
@@ -84,10 +91,13 @@ class Gradients:
         """Handlers are about to run that may change `p.grad`, so no norm can be reused."""
         if self._layout.sharded and self.known_norm is None:
             self.norm()
+        self._layout.expose_gradients()
         self._editing = True
 
     def end_edits(self) -> None:
-        self._editing = False
+        if self._editing:
+            self._layout.collect_gradients()
+            self._editing = False
 
     def forget_norm(self) -> None:
         self.known_norm = self._value = None

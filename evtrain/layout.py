@@ -1,35 +1,114 @@
 """Where parameters and gradients live. A sharding pack provides a subclass."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from evtrain.checks import check_optimizers
 from evtrain.events import LossFunction
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+# Optimizer state that is one number, which a parameter of no dimensions could be mistaken for.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's plain tensor, from inside a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_name(name: str) -> str:
+    """A name without the part that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+@dataclass(eq=False)
+class Shard:
+    """This rank's piece of a parameter: a run of its flattened entries, from `start`.
+
+    `weight` is the piece that updates change, in any shape. `held` is the tensor that stands for
+    it in an optimizer. Where several ranks have the same piece, one of them is its `owner`.
+    """
+
+    shape: torch.Size
+    start: int
+    weight: Tensor
+    held: Tensor | None
+    owner: bool = True
+
+    def part(self, like_held: Tensor) -> Tensor:
+        """The piece inside `held`, its gradient or its optimizer state, without any padding."""
+        piece, size = local(like_held), self.weight.numel()
+        return piece if piece.numel() == size else piece.view(-1)[:size]
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """The piece inside a tensor of the whole parameter's shape."""
+        run = whole.reshape(-1)[self.start : self.start + self.weight.numel()]
+        return run.view(self.weight.shape)
+
+    def mirrors(self, key: str, value: object) -> bool:
+        """Whether this optimizer state has an entry for each of the parameter's."""
+        if not isinstance(value, Tensor) or self.held is None or key in _COUNTERS:
+            return False
+        return value.shape == self.held.shape
+
+    def blank_state(self) -> Tensor:
+        """Zeros for such a state, in the form that the optimizer expects."""
+        assert self.held is not None
+        return torch.zeros_like(self.held)
 
 
 class Layout:
     """The plain layout, in which this rank holds every tensor whole.
 
-    Clipping, loss scaling and guards are written against these methods alone.
+    Clipping, loss scaling, guards, averaging and checkpoints are written against this class alone.
     """
 
     # Whether a rank holds only a part of the gradients, so that a norm takes a collective.
     sharded = False
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self.model = model
-        self.optimizers = optimizers
+    def __init__(self, trainer: "Trainer") -> None:
+        self.model: nn.Module = trainer.model
+        self.optimizers: Sequence[Optimizer] = trainer.optimizers
+        self.world, self.device = trainer.world, trainer.device
         self.track()
 
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The model's parameters under all their own names, whatever has wrapped them since."""
+        named = self.model.named_parameters(remove_duplicate=False)
+        return ((own_name(name), parameter) for name, parameter in named)
+
     def track(self) -> None:
-        """Note the model's parameters, and which of them the optimizers train."""
-        held = {id(p) for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        self.parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        self._distinct = list(self.model.parameters())
-        self.trained = [parameter for parameter in self._distinct if id(parameter) in held]
+        """Note the model's parameters, and the optimizer and group that train each."""
+        self.parameters = dict(self.named_parameters())
+        first: dict[int, str] = {}
+        # A tied weight has several names. The first stands for all.
+        self.canonical = {
+            name: first.setdefault(id(p), name) for name, p in self.parameters.items()
+        }
+        self.names = list(first.values())
+        self._distinct = [self.parameters[name] for name in self.names]
+        self.assigned = self.assignments(first)
+        self._trained = [self.parameters[name] for name in self.names if name in self.assigned]
+        self.note_outline()
+
+    def assignments(self, names: dict[int, str]) -> dict[str, tuple[Optimizer, int]]:
+        """The optimizer and the group's index, by name, of the tensors whose ids are in `names`."""
+        return {
+            names[id(parameter)]: (optimizer, index)
+            for optimizer in self.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+            if id(parameter) in names
+        }
+
+    def note_outline(self) -> None:
         self._tracked = self._outline()
 
     def outdated(self) -> bool:
@@ -38,7 +117,22 @@ class Layout:
 
     def refresh(self) -> None:
         """Follow such a change. It runs between windows, on all ranks together."""
+        check_optimizers(self.model, self.optimizers)
         self.track()
+
+    def shards(self) -> dict[str, Shard]:
+        """This rank's piece of every parameter, frozen ones too, by canonical name."""
+        return {name: self.whole_shard(name, index) for index, name in enumerate(self.names)}
+
+    def whole_shard(self, name: str, index: int) -> Shard:
+        """For a parameter that every rank has whole. The ranks take turns to own them."""
+        parameter = self.parameters[name]
+        held = parameter if name in self.assigned else None
+        owner = index % self.world.size == self.world.rank
+        return Shard(parameter.shape, 0, parameter.detach(), held, owner)
+
+    def publish(self) -> None:
+        """Make the model compute with the shards' weights, after they were changed by hand."""
 
     def call(self, fn: LossFunction, batch: Any) -> Any:
         """Run `fn(model, batch)` with the parameters in place."""
@@ -46,18 +140,30 @@ class Layout:
 
     def weights(self) -> list[Tensor]:
         """This rank's pieces of the weights that the optimizers update."""
-        return [parameter.detach() for parameter in self.trained]
+        return [parameter.detach() for parameter in self._trained]
 
     def gradients(self) -> list[Tensor]:
         """This rank's pieces of the gradients. A change in place reaches the optimizer."""
         pieces = []
-        for parameter in self.trained:
+        for parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse:
                     parameter.grad = gradient = gradient.coalesce()
                     gradient = gradient.values()
                 pieces.append(gradient)
         return pieces
+
+    def finish_gradients(self, late: bool) -> None:
+        """After a window's last backward pass, bring its gradients where the optimizers look.
+
+        `late` says that listeners have run since that pass, and may have added to them.
+        """
+
+    def expose_gradients(self) -> None:
+        """Handlers are about to run: let edits through the model's `p.grad` count."""
+
+    def collect_gradients(self) -> None:
+        """Those handlers have run."""
 
     def norm(self, norm_type: float) -> Tensor:
         """The norm of all gradients, equal on every rank, and left on the device."""
@@ -86,19 +192,25 @@ class Layout:
         for parameter in self._distinct:
             parameter.grad = None
 
+    def state_entries(self) -> dict[str, Any]:
+        """The model's `state_dict(keep_vars=True)`, under its own names and with no collective."""
+        return {own_name(k): value for k, value in self.model.state_dict(keep_vars=True).items()}
+
+    def whole_weight(self, name: str) -> Tensor:
+        """A whole parameter. Call it on all ranks together."""
+        return self.parameters[name].detach()
+
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on the CPU. Tied weights stay tied."""
-        copies: dict[int, Tensor] = {}
-        state = {}
-        for name, value in self.model.state_dict(keep_vars=True).items():
-            if isinstance(value, Tensor) and id(value) not in copies:
-                copies[id(value)] = self.whole(name, value).detach().to("cpu", copy=True)
-            state[name] = copies.get(id(value), value)
+        state: dict[str, Any] = {}
+        for name, value in self.state_entries().items():
+            if self.canonical.get(name) in state:
+                value = state[self.canonical[name]]
+            elif isinstance(value, Tensor):
+                whole = self.whole_weight(self.canonical[name]) if name in self.canonical else value
+                value = whole.detach().to("cpu", copy=True)
+            state[name] = value
         return state
-
-    def whole(self, name: str, tensor: Tensor) -> Tensor:
-        """The whole of a parameter or buffer, of which this rank may hold a part."""
-        return tensor
 
     def _outline(self) -> list[Any]:
         outline: list[Any] = [parameter.requires_grad for parameter in self._distinct]

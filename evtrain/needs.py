@@ -16,6 +16,12 @@ EDITS = 16  # listeners may change gradients before the guards see them
 CLIP_EDITS = 32  # wrappers may change them before they are clipped
 NORM = 64  # a handler may read the norm on one rank alone, or after clipping
 METRICS = 128  # someone listens to on_metrics
+LATE_GRADIENTS = 256  # a listener may run a backward pass of its own
+STOPS = 512  # a handler may call stop()
+
+_IN_A_STEP = signals.ALL[signals.ALL.index(signals.fetch) : signals.ALL.index(signals.on_epoch_end)]
+# Options that mark a handler as part of the machinery, and no user's.
+_MACHINERY = {"pure", "fillers", "fallback", "concern"}
 
 
 class Needs:
@@ -43,9 +49,18 @@ class Needs:
             CLIP_EDITS: plan.handlers(signals.clip, "wrap"),
             NORM: update_verdict
             or impure(signals.post_optimizer_step)
-            or plan.handlers(signals.optimizer_step, "wrap")
-            or any(s.pack is None for s in plan.handlers(signals.optimizer_step, "replace")),
+            or any(
+                not (s.options.get("fillers") or s.options.get("fallback"))
+                for s in plan.handlers(signals.optimizer_step, "wrap", "replace")
+            ),
             METRICS: self._intervals,
+            LATE_GRADIENTS: impure(signals.post_backward),
+            STOPS: self._intervals
+            or any(
+                s.verb != "default" and _MACHINERY.isdisjoint(s.options)
+                for point in _IN_A_STEP
+                for s in plan.handlers(point)
+            ),
         }
         self.bits = sum(bit for bit, needed in wanted.items() if needed)
 

@@ -1,44 +1,76 @@
-"""Snapshots of the random generators."""
+"""Snapshots of the random generators, as plain data."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy
 import torch
 
+RandomState = dict[str, Any]
+GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 
-@dataclass
-class RandomState:
+
+def capture(device: torch.device | None = None) -> RandomState:
     """The global generators of Python, NumPy and torch, and that of one device."""
+    state = {
+        "python": random.getstate(),
+        "numpy": numpy.random.get_state(legacy=False),
+        "cpu": torch.get_rng_state().numpy(),
+    }
+    if device is not None and device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
+    return state
 
-    python: Any
-    numpy: Any
-    cpu: torch.Tensor
-    device: torch.Tensor | None
 
-    @classmethod
-    def capture(cls, device: torch.device | None = None) -> Self:
-        on_device = None
-        if device is not None and device.type != "cpu":
-            on_device = torch.get_device_module(device).get_rng_state(device)
-        return cls(random.getstate(), numpy.random.get_state(), torch.get_rng_state(), on_device)
+def restore(state: Mapping[str, Any], device: torch.device | None = None) -> None:
+    random.setstate(state["python"])
+    numpy.random.set_state(state["numpy"])
+    torch.set_rng_state(torch.from_numpy(state["cpu"].copy()))
+    if device is not None and device.type != "cpu" and device.type in state:
+        on_device = torch.from_numpy(state[device.type].copy())
+        torch.get_device_module(device).set_rng_state(on_device, device)
 
-    def restore(self, device: torch.device | None = None) -> None:
-        random.setstate(self.python)
-        numpy.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        if self.device is not None and device is not None and device.type != "cpu":
-            torch.get_device_module(device).set_rng_state(self.device, device)
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager
 def random_state_kept(device: torch.device | None = None) -> Iterator[None]:
-    """Whatever is drawn inside leaves the generators as they were."""
-    before = RandomState.capture(device)
+    """Whatever is drawn inside leaves the global generators as they were."""
+    before = capture(device)
     try:
         yield
     finally:
-        before.restore(device)
+        restore(before, device)
+
+
+def capture_own(generators: Sequence[Any]) -> list[Any]:
+    """The states of generator objects, of any of the `GENERATORS`."""
+    states: list[Any] = []
+    for generator in generators:
+        if isinstance(generator, torch.Generator):
+            states.append(generator.get_state().numpy())
+        elif isinstance(generator, numpy.random.Generator):
+            states.append(generator.bit_generator.state)
+        else:
+            states.append((getattr(generator, "getstate", None) or generator.get_state)())
+    return states
+
+
+def restore_own(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    if len(generators) != len(states):
+        return  # the data is built differently now, which its order will show
+    for generator, state in zip(generators, states, strict=True):
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.from_numpy(state.copy()))
+        elif isinstance(generator, numpy.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            (getattr(generator, "setstate", None) or generator.set_state)(state)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from evtrain import signals
 from evtrain.buffers import buffer_slots, share_buffers
@@ -19,11 +20,15 @@ from evtrain.events import (
     FetchEvent,
     NormEvent,
     PrepareEvent,
+    UpdateEvent,
 )
 from evtrain.interrupts import Interrupts
 from evtrain.layout import Layout
-from evtrain.needs import Needs
+from evtrain.needs import LATE_GRADIENTS, Needs
 from evtrain.reporting import Reporter
+from evtrain.sharding.layout import ShardedLayout
+from evtrain.sharding.optimizers import require_free
+from evtrain.sharding.placement import place, reset_module
 from evtrain.step import Step
 from evtrain.window import require_equal
 
@@ -53,6 +58,8 @@ class Runtime:
         self._depth = 0
         defaults: dict[Any, Callable[[Any], Any]] = {
             signals.prepare: self.place_model,
+            signals.initialize: reset_module,
+            signals.finish_gradients: self.finish_gradients,
             signals.fetch: self.read_data,
             signals.step: self.step.train,
             signals.micro_batch: self.step.forward_and_backward,
@@ -66,7 +73,8 @@ class Runtime:
             trainer.bus.attach("default", stage, {}, handler)
 
     def place_model(self, event: PrepareEvent) -> Layout:
-        return Layout(self.trainer.model.to(self.trainer.device), self.trainer.optimizers)
+        list(place(self.trainer))
+        return Layout(self.trainer)
 
     def read_data(self, event: FetchEvent) -> list[Any]:
         return event._feed.peek(event.wanted)
@@ -76,6 +84,9 @@ class Runtime:
 
     def differentiate(self, event: BackwardEvent) -> None:
         event.loss.backward(retain_graph=event.retain_graph, create_graph=event.create_graph)
+
+    def finish_gradients(self, event: UpdateEvent) -> None:
+        self.layout.finish_gradients(late=bool(self.step.window.needs & LATE_GRADIENTS))
 
     def measure_norm(self, event: NormEvent) -> Tensor:
         return self.layout.norm(event.norm_type)
@@ -91,6 +102,7 @@ class Runtime:
             return
         trainer, world = self.trainer, self.trainer.world
         plan = trainer.bus.plan
+        require_free(trainer)
         check_optimizers(trainer.model, trainer.optimizers)
         if world.size > 1:
             require_equal(world, "stage handlers", self.needs().structure)
@@ -100,7 +112,7 @@ class Runtime:
             raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
         self.layout, self.prepared = layout, True
         for optimizer in trainer.optimizers:
-            if optimizer.state and not layout.sharded:
+            if optimizer.state and not isinstance(layout, ShardedLayout):
                 # Loading casts the state to its parameters' new device and dtype.
                 optimizer.load_state_dict(optimizer.state_dict())
         if world.size > 1:
@@ -159,4 +171,9 @@ class Runtime:
         yield f"accumulate={trainer.accumulate}"
         yield from sorted(map(repr, trainer.declarations.values()))
         for name, parameter in trainer.model.named_parameters():
+            if is_lazy(parameter):
+                raise ConfigError(
+                    f"{name} is lazy and has no shape yet, so the ranks cannot share it. Run one "
+                    "batch through the model before you build the optimizer."
+                )
             yield f"{name} {list(parameter.shape)}{'' if parameter.requires_grad else ' frozen'}"

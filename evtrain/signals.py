@@ -11,6 +11,7 @@ from evtrain.events import (
     ExceptionEvent,
     FetchEvent,
     FitEvent,
+    InitializeEvent,
     MetricsEvent,
     NormEvent,
     PrepareEvent,
@@ -19,6 +20,7 @@ from evtrain.events import (
 )
 
 prepare = Stage("prepare", PrepareEvent, result="layout")
+initialize = Stage("initialize", InitializeEvent, depth=1)
 on_fit_start = Signal("on_fit_start", FitEvent)
 on_epoch_start = Signal("on_epoch_start", EpochEvent, depth=1)
 fetch = Stage("fetch", FetchEvent, result="batches", depth=2)

@@ -9,7 +9,7 @@ from torch import Tensor
 from evtrain import needs, signals
 from evtrain.buffers import Snapshot, buffer_slots, share_buffers
 from evtrain.bus import Plan
-from evtrain.checks import check_loss, check_optimizers, needs_closure
+from evtrain.checks import check_loss, needs_closure
 from evtrain.events import BackwardEvent, BatchEvent, StepEvent, UpdateEvent
 from evtrain.gradients import Gradients
 from evtrain.metrics import Meter, Samples, means
@@ -25,7 +25,7 @@ ZERO_WEIGHT = "the window's total weight is zero"
 class Step:
     """The loop's inner part. Its public methods are the default handlers of their stages."""
 
-    _window: Window
+    window: Window
     _plan: Plan
     _filler_plan: Plan
 
@@ -44,7 +44,8 @@ class Step:
     ) -> dict[str, Samples]:
         """Run a window, and return what was logged in it. `use_up` moves the data past it."""
         state, reporter, plan = self._state, self._runtime.reporter, own.plan
-        self._window, self._plan, self._filler_plan = window, plan, own.filler_plan
+        self.window, self._plan, self._filler_plan = window, plan, own.filler_plan
+        self._logged_before: dict[str, Samples] | None = None
         logged, updates = reporter.meter.samples, state.updates
         event = StepEvent(
             self._trainer, state.step, state.epoch, window.batches, window.weight, logged
@@ -88,7 +89,7 @@ class Step:
             scheduler.step()
         self._state.updates += 1
         if self._slots and self._world.size > 1:
-            share_buffers(self._slots, self._world, self._window.leader)
+            share_buffers(self._slots, self._world, self.window.leader)
         plan.emit[signals.post_optimizer_step](update)
 
     def forward_and_backward(self, event: BatchEvent) -> None:
@@ -135,12 +136,12 @@ class Step:
 
     def _begin(self, event: StepEvent) -> UpdateEvent:
         trainer, layout = self._trainer, self._runtime.layout
+        self._forget_earlier_attempt()
         if layout.outdated():
-            check_optimizers(trainer.model, trainer.optimizers)
             layout.refresh()
             self.track_buffers()
         layout.drop_gradients()
-        if self._slots and self._window.needs & needs.UNDO:
+        if self._slots and self.window.needs & needs.UNDO:
             self._before_window.take()
             self._undoable = True
         gradients = Gradients(trainer, layout, self._plan)
@@ -148,8 +149,18 @@ class Step:
             trainer, event.step, event.epoch, gradients, trainer.optimizers[0], self._evaluate_again
         )
 
+    def _forget_earlier_attempt(self) -> None:
+        """A wrapper may call the stage again after an error."""
+        meter = self._runtime.reporter.meter
+        if self._logged_before is None:
+            self._logged_before = {name: list(each) for name, each in meter.samples.items()}
+            return
+        meter.samples.clear()
+        meter.samples.update({name: list(each) for name, each in self._logged_before.items()})
+        self._undo()
+
     def _accumulate(self, update: UpdateEvent, judging: bool = True) -> str | None:
-        window, meter = self._window, self._runtime.reporter.meter
+        window, meter = self.window, self._runtime.reporter.meter
         batches, real = [*window.batches, *window.fillers], len(window.weights)
         self._veto, self._judging = None, judging
         for index, batch in enumerate(self._runtime.transfer(batches)):
@@ -184,7 +195,7 @@ class Step:
         self._before_filler.restore()
 
     def _judge(self, update: UpdateEvent) -> str | None:
-        gradients, needed = update.gradients, self._window.needs
+        gradients, needed = update.gradients, self.window.needs
         if needed & needs.EDITS:
             gradients.allow_edits()
         self._plan.emit[signals.pre_optimizer_step](update)
@@ -199,7 +210,7 @@ class Step:
 
     def _clip(self, update: UpdateEvent) -> None:
         gradients = update.gradients
-        if self._window.needs & needs.CLIP_EDITS:
+        if self.window.needs & needs.CLIP_EDITS:
             gradients.allow_edits()
         self._plan.run[signals.clip](update)
         gradients.end_edits()
@@ -211,7 +222,7 @@ class Step:
 
     def _agreed(self, reason: str | None, need: int) -> str | None:
         """A veto on one rank is a veto on all."""
-        if self._window.needs & need:
+        if self.window.needs & need:
             return self._runtime.agreed_veto(reason)
         return reason
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from evtrain import ranks, signals
 from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
-from evtrain.checks import check_function, check_model, check_optimizers
+from evtrain.checks import check_function, check_model, check_optimizers, micro_batches
 from evtrain.concerns import Sharding
 from evtrain.data.batches import default_weight
 from evtrain.errors import ConfigError, Terminated, require_count
@@ -87,7 +87,15 @@ class Trainer(Verbs):
         self.device = self.world.resolve_device(device)
         self.declarations: dict[type, object] = {}
         self._runtime = Runtime(self)
+        self.packs: list[Pack] = []
+        self._declarers: dict[type, Pack] = {}
+        self.bus.known_names.update(DEFAULT_PACKS)
         self._install(choose(packs, without))
+        if self.world.size > 1 and Sharding not in self.declarations:
+            raise ConfigError(
+                f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
+                'Take "ddp" out of without=, or add DDP() or another sharding pack.'
+            )
         check_optimizers(model, self.optimizers)
 
     def fit(
@@ -157,6 +165,12 @@ class Trainer(Verbs):
         self._runtime.prepare()
         return self._runtime.layout
 
+    def use(self, *packs: Any) -> None:
+        """Add packs, as a pack may in its `setup`. It must come before the trainer's first use."""
+        if self._runtime.prepared:
+            raise ConfigError("The trainer has been used already. Give the pack in packs=.")
+        self._install(choose(packs, DEFAULT_PACKS))
+
     def declared(self, kind: type[T]) -> T | None:
         """What a pack has declared of this kind. See `evtrain.concerns`."""
         return cast(T | None, self.declarations.get(kind))
@@ -186,29 +200,25 @@ class Trainer(Verbs):
             raise ConfigError(f"{point.name} is a signal. Call emit() for it.")
         return self.bus.plan.run[point](point.event(self, *self.state.moment, **fields))
 
-    def _install(self, packs: list[Pack]) -> None:
+    def _install(self, given: list[Pack]) -> None:
         bus = self.bus
-        bus.known_names.update(DEFAULT_PACKS, *map(pack_names, packs))
-        self.packs = [pack for pack in packs if pack.applies(self)]
-        declarers: dict[type, Pack] = {}
-        for pack in self.packs:
+        bus.known_names.update(*map(pack_names, given))
+        packs = [pack for pack in given if pack not in self.packs and pack.applies(self)]
+        for pack in packs:
             bus.declare(*pack.signals)
             for declaration in pack.declarations():
                 kind = type(declaration)
-                if declarers.setdefault(kind, pack) is not pack:
+                if self._declarers.setdefault(kind, pack) is not pack:
                     raise ConfigError(
-                        f"{declarers[kind]!r} and {pack!r} both declare {kind.__name__}. Keep one."
+                        f"{self._declarers[kind]!r} and {pack!r} both declare {kind.__name__}. "
+                        "Keep one."
                     )
                 self.declarations[kind] = declaration
-        if self.world.size > 1 and Sharding not in self.declarations:
-            raise ConfigError(
-                f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
-                'Take "ddp" out of without=, or add DDP() or another sharding pack.'
-            )
-        for pack in self.packs:
+        self.packs += packs
+        for pack in packs:
             for handler, (verb, point, options) in pack.handlers():
                 bus.attach(verb, bus.resolve(point), options, handler, pack)
-        for pack in self.packs:
+        for pack in packs:
             pack.setup(self)
 
     def _fit(self, *arguments: Any) -> bool:
@@ -220,9 +230,9 @@ class Trainer(Verbs):
         try:
             with runtime.interrupts.caught():
                 fit.run()
-        except BaseException:
+        except BaseException as error:
             if runtime.feed is not None:
-                runtime.feed.interrupt()
+                runtime.feed.interrupt(error)
             raise
         finally:
             runtime.training = False
@@ -230,18 +240,14 @@ class Trainer(Verbs):
 
     def _train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         runtime, world = self._runtime, self.world
-        is_one_batch = isinstance(batches, Tensor | Mapping) or (
-            isinstance(batches, tuple) and any(isinstance(part, Tensor) for part in batches)
-        )
-        if is_one_batch or not isinstance(batches, Iterable):
-            raise ConfigError("train_step takes a list of micro-batches. For one, pass [batch].")
+        batches = micro_batches(batches)
         runtime.require_idle()
         runtime.enter_training()
         try:
             needs = runtime.needs()
             span = needs.metrics_span(self.state.step + 1)
             window = form_window(
-                world, "train_step()", list(batches), self.weight, needs, metrics_span=span
+                world, "train_step()", batches, self.weight, needs, metrics_span=span
             )
             if not window.fetched:
                 raise ConfigError("train_step was given no batch. Pass a list of at least one.")

@@ -65,7 +65,7 @@ def form_window(
         reduce(or_, bits),
         max(spans),
     )
-    if window.weight and not window.stop:
+    if window.weight:
         window.leader = next(rank for rank, count in enumerate(counts) if count)
         model = batches[0] if batches else None
         if not all(counts):

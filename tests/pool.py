@@ -1,5 +1,6 @@
 """Real ranks on loopback, started once and shared by all tests."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -7,7 +8,9 @@ import socket
 import traceback
 from multiprocessing.connection import wait
 
-WATCHDOG_SECONDS = 180
+WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
+# Contexts that last until the end of the test that runs on this rank.
+cleanups = contextlib.ExitStack()
 
 
 def free_port():
@@ -28,7 +31,8 @@ def _serve(connection, environment):
     while job := connection.recv():
         module, name, arguments = job
         try:
-            getattr(importlib.import_module(module), name)(**arguments)
+            with cleanups:
+                getattr(importlib.import_module(module), name)(**arguments)
             connection.send(None)
         except BaseException:
             connection.send(traceback.format_exc())
@@ -36,7 +40,8 @@ def _serve(connection, environment):
 
 class Pool:
     def __init__(self, size, on_gpu):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
         shared = {
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": "127.0.0.1",
@@ -47,7 +52,7 @@ class Pool:
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             self.processes.append(context.Process(target=_serve, args=(theirs, environment)))
             self.processes[-1].start()
             theirs.close()

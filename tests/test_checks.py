@@ -52,6 +52,7 @@ def test_a_wrong_trainer_is_refused(build, message):
         (lambda t: t.train_step([]), "no batch"),
         (lambda t: t.train_step(dataset()[:3]), r"pass \[batch\]"),
         (lambda t: t.log("x", torch.ones(2)), "Log one number"),
+        (lambda t: t.train_step([torch.ones(2, 5), torch.ones(2)]), r"pass \[batch\]"),
         (lambda t: t.log("x", "high"), "Log one number"),
     ],
 )

@@ -93,7 +93,7 @@ def test_endless_data_is_read_no_further_than_needed(world_size):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({"epochs": 2}, [3, 6]), ({"epochs": 2, "val_every": 2}, [2, 4, 6]), ({"steps": 2}, [2])],
+    [({"epochs": 2}, [3, 6]), ({"epochs": 2, "val_every": 2}, [2, 4, 6]), ({"steps": 5}, [3, 5])],
 )
 def test_when_validation_runs(options, expected):
     trainer = line_trainer()

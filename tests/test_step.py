@@ -294,3 +294,31 @@ def test_ranks_with_different_settings_are_refused():
         line_trainer(packs=[ClipNorm(1 + rank)]).train_step([rows(1)])
     with pytest.raises(ConfigError, match=r"differ in their arguments to fit.*steps=2"):
         line_trainer().fit(per_rank([rows(1)]), steps=1 + rank)
+
+
+def test_a_dropped_first_window_leaves_no_trace_in_lazy_buffers():
+    model = nn.Sequential(nn.LazyBatchNorm1d(), nn.Linear(5, 3))
+    trainer = quiet(model, mse, torch.optim.SGD(model.parameters()))
+    trainer.train_step([(torch.full((3, 5), torch.nan), torch.zeros(3, 3))])
+    assert (model[0].running_mean.tolist(), model[0].num_batches_tracked) == ([0] * 5, 0)
+
+
+def test_a_retried_step_counts_once():
+    trainer = quiet(with_batch_norm(), accumulate=2)
+    trainer.on("post_backward", lambda event: 1 / 0, once=True)
+
+    @trainer.wrap("step")
+    def retry(event, proceed):
+        with pytest.raises(ZeroDivisionError):
+            proceed()
+        proceed()
+
+    clean = quiet(with_batch_norm(), accumulate=2)
+    assert trainer.train_step(list(loader(6))) == clean.train_step(list(loader(6)))
+    assert_same(trainer, clean, tolerance=0)
+
+
+def test_a_compiled_model_keeps_its_own_names():
+    trainer = quiet(torch.compile(Net(), backend="eager"))
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader()))

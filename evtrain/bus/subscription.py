@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     fillers: bool
     pure: bool
     fallback: bool
+    on_shards: bool
 
 
 _PLACED = {"name", "before", "after", "every", "once", "when", "concern"}
@@ -34,7 +35,7 @@ _KEYWORDS: dict[Verb, set[str]] = {
     "on": _PLACED | {"pure"},
     "veto": _PLACED | {"pure"},
     "wrap": _PLACED | {"fillers"},
-    "replace": {"name", "concern", "fallback"},
+    "replace": {"name", "concern", "fallback", "on_shards"},
     "default": set(),
 }
 

@@ -72,6 +72,10 @@ def batch_size(batch: Any) -> int | None:
     if isinstance(batch, tuple | list):
         if isinstance(batch, PackedSequence):
             return int(batch.batch_sizes[0])
+        if batch and isinstance(first := batch[0], Tensor) and (shape := first.shape):
+            return shape[0]
+        if batch and all(isinstance(part, str) for part in batch):
+            return len(batch)
         parts: Any = batch
     elif isinstance(batch, Mapping):
         parts = batch.values()
@@ -79,9 +83,18 @@ def batch_size(batch: Any) -> int | None:
         parts = (getattr(batch, field.name) for field in dataclasses.fields(batch))
     else:
         return int(batch.shape[0]) if getattr(batch, "shape", None) else None
+    return _size_of_parts(list(parts))
+
+
+def _size_of_parts(parts: list[Any]) -> int | None:
     for part in parts:
-        if (size := batch_size(part)) is not None:
-            return size
-    if isinstance(batch, tuple | list) and batch and all(isinstance(p, str) for p in batch):
-        return len(batch)
-    return None
+        if isinstance(part, Tensor) and part.ndim:
+            return part.shape[0]
+    lists = {len(part) if isinstance(part, tuple | list) else None for part in parts}
+    if len(lists) == 1 and None not in lists:
+        # Lists of samples, as a detection model takes, unless their tensors are all one batch.
+        leading: set[tuple[int, ...]] = set()
+        map_tensors(lambda tensor: leading.add(tensor.shape[:1]), parts)
+        if len(leading) > 1 or () in leading:
+            return lists.pop()
+    return next((size for part in parts if (size := batch_size(part)) is not None), None)

@@ -8,16 +8,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
-from evtrain.data.sources import Source, samplers
-from evtrain.errors import ConfigError
-from evtrain.randomness import RandomState, random_state_kept
+from evtrain.data.sources import Place, Source, samplers
+from evtrain.data.streams import Stream
+from evtrain.errors import CheckpointError, ConfigError
 from evtrain.ranks import World
 
 _END = object()
 
 
 class Feed:
-    """Batches are looked at with `peek`, and used up only by `advance`, so a stop loses none."""
+    """Batches are looked at with `peek`, and used up only by `advance`, so an error loses none."""
 
     def __init__(self, data: Iterable[Any], world: World, *, evaluating: bool = False) -> None:
         self.given = data
@@ -27,9 +27,12 @@ class Feed:
         self.passes = 0
         # Batches of this epoch that are used up: all ranks' if the data is shared, else our own.
         self.position = 0
+        self._taken = 0  # our own, since the source was last opened
+        self._place: Place | None = None  # where to reopen it
         self._batches: Iterator[Any] | None = None
         self._ahead: list[Any] = []
         self._drained = False
+        self._reading = False
         self._left: int | None = None
 
     def reads(self, data: Iterable[Any]) -> bool:
@@ -38,18 +41,29 @@ class Feed:
             return data.data is self.given.data and data.sharing == self.given.sharing
         return data is self.given
 
+    def resembles(self, other: "Feed") -> bool:
+        """Whether both are loaders over the very same dataset, in as many batches."""
+        ours, theirs = self.source, other.source
+        return (
+            isinstance(ours, IndexedSource)
+            and isinstance(theirs, IndexedSource)
+            and ours.data.dataset is theirs.data.dataset
+            and (ours.shared, ours.length()) == (theirs.shared, theirs.length())
+        )
+
     def begin(self, epoch: int | None) -> None:
         """Start a pass. In evaluation there is no epoch to announce."""
         if epoch is not None:
             self.source.set_epoch(epoch)
-        self._close()
-        self.position, self.in_epoch, self.finished = 0, True, False
+        self.end()
+        self.in_epoch = True
         self.passes += 1
 
     def peek(self, count: int) -> list[Any]:
         """The next `count` batches, or fewer at the end."""
+        self._reading = True
         if self._batches is None:
-            self._batches = self._open()
+            self._batches = self._open(count)
         self.source.expect(self.position, count)
         ahead = self._ahead
         # At the stated length, ask once more: the end is then known without another window.
@@ -61,6 +75,7 @@ class Feed:
                 ahead.append(batch)
                 if self._left is not None:
                     self._left -= 1
+        self._reading = False
         return ahead[:count]
 
     def ends_within(self, count: int) -> bool:
@@ -70,17 +85,73 @@ class Feed:
         """Use up what `peek(count)` gave here, and `everyones` batches over all ranks."""
         own = min(count, len(self._ahead))
         del self._ahead[:own]
+        self._taken += own
         self.position += everyones if self.source.shared else own
         self.finished = last
 
     def end(self) -> None:
+        if self._batches is not None and not self._drained:
+            self.source.abandon()
         self._close()
-        self.position, self.in_epoch, self.finished = 0, False, False
+        self.position, self.in_epoch, self.finished, self._place = 0, False, False, None
 
-    def interrupt(self) -> None:
-        """An error may have killed the iterator or its workers, so the next `peek` reopens it."""
-        if not self.source.one_shot:
+    def interrupt(self, error: BaseException) -> None:
+        """If the error may have killed the iterator or its workers, the next `peek` reopens it."""
+        source = self.source
+        # A terminal's Ctrl-C reaches the workers too.
+        has_workers = bool(getattr(source.data, "num_workers", 0))
+        hit_workers = has_workers and isinstance(error, KeyboardInterrupt)
+        if (self._reading or hit_workers) and not source.one_shot:
+            if self._batches is not None and self.position and not self.finished:
+                self._place = source.place(self._taken, settled=False)
+            source.abandon()
             self._close()
+        self._reading = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's place, as plain data."""
+        source = self.source
+        return {
+            "kind": type(source).__name__,
+            "shared": source.shared,
+            "length": source.length(),
+            "batch_size": getattr(source.data, "batch_size", None),
+            "in_epoch": self.in_epoch,
+            "finished": self.finished,
+            "position": self.position,
+            "place": self._place or source.place(self._taken, settled=not self._ahead),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], epoch: int) -> None:
+        midway = state["in_epoch"] and not state["finished"] and state["position"]
+        position = self._translate(state) if midway else 0
+        self.end()
+        self.source.abandon()
+        if state["in_epoch"]:
+            self.begin(epoch)
+            self.position, self.finished = position, state["finished"]
+        if midway:
+            self._place = dict(state["place"])
+            if position != state["position"]:
+                self._place.update(pulled=0, drained=False, first=None, workers=None)
+        elif state["kind"] == type(self.source).__name__:
+            self.source.resume_between_passes(state["place"])
+
+    def _translate(self, state: Mapping[str, Any]) -> int:
+        """The stored position, in this data's batches."""
+        source, position = self.source, int(state["position"])
+        before, now = state["batch_size"], getattr(source.data, "batch_size", None)
+        if state["kind"] == type(source).__name__:
+            if (before, state["length"]) == (now, source.length()):
+                return position
+            resized = isinstance(source, IndexedSource) and before and now and before != now
+            if resized and position * before % now == 0:
+                return int(position * before // now)
+        raise CheckpointError(
+            f"The checkpoint is {position} batches into data of {state['length']} batches of size "
+            f"{before}, and this data has {source.length()} of size {now}. Pass the same data, or "
+            "restart_data=True to begin the epoch again."
+        )
 
     def empty_error(self, role: str) -> ConfigError:
         if self.passes > 1:
@@ -93,22 +164,16 @@ class Feed:
     def _close(self) -> None:
         self._batches, self._ahead, self._drained = None, [], False
 
-    def _open(self) -> Iterator[Any]:
-        source, world = self.source, self.source.world
-        length = source.length()
-        first, stride = (world.rank, world.size) if source.shared else (0, 1)
-        self._left = None if length is None else len(range(self.position + first, length, stride))
-        generators = source.generators()
-        if self.position == 0:
-            self._random = RandomState.capture()
-            self._generator_states = [generator.get_state() for generator in generators]
-            return source.open(0)
-        # The same order comes from the same random state as at the start of the epoch.
-        with random_state_kept():
-            self._random.restore()
-            for generator, state in zip(generators, self._generator_states, strict=True):
-                generator.set_state(state)
-            return source.open(self.position)
+    def _open(self, count: int) -> Iterator[Any]:
+        source = self.source
+        length, first = source.length(), source.world.rank if source.shared else 0
+        left = range(self.position + first, length or 0, source.stride)
+        self._left, self._taken = None if length is None else len(left), 0
+        if self._place is None:
+            return source.open(count)
+        batches = source.reopen(self.position, self._place, count)
+        self._place = None
+        return batches
 
 
 def one_shot_error(role: str) -> ConfigError:
@@ -140,7 +205,7 @@ def _source(given: Iterable[Any], world: World, evaluating: bool) -> Source:
             "evtrain.split(data) if every rank has the same batches, or evtrain.per_rank(data) "
             "if each has its own."
         )
-    return Source(data, world, sharing == "split")
+    return Stream(data, world, sharing != "per_rank")
 
 
 def _unpadded_length(sampler: Any) -> int | None:

@@ -1,33 +1,56 @@
-"""One pass over the user's data, as this rank sees it."""
+"""One pass over the user's data, as this rank sees it, and the way back to a place in it."""
 
-from collections import deque
+import logging
+import zlib
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from evtrain import randomness
+from evtrain.data.batches import map_tensors
 from evtrain.ranks import World
+
+logger = logging.getLogger("evtrain")
+_SAMPLED_ENTRIES = 8192
+Place = dict[str, Any]
 
 
 class Source:
-    """Any iterable. If it is `shared`, every rank reads all of it and keeps its own batches."""
+    """If the data is `shared`, it is one sequence of batches, of which each rank gets its part."""
 
     def __init__(self, data: Iterable[Any], world: World, shared: bool) -> None:
         self.data = data
         self.world = world
-        self.shared = shared and world.size > 1
+        self.shared = shared
+        self.stride = world.size if shared else 1
         self.one_shot = isinstance(data, Iterator)
+        self.parts = _parts(data)
 
-    def open(self, skip: int) -> Iterator[Any]:
-        """This rank's batches, after the first `skip` of the data."""
-        batches = iter(self.data)
-        discard(batches, skip)
-        return islice(batches, self.world.rank, None, self.world.size) if self.shared else batches
+    def open(self, ahead: int) -> Iterator[Any]:
+        """This rank's batches of a new pass, of which it looks at `ahead` at a time."""
+        raise NotImplementedError
+
+    def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
+        """The rest of a pass, from the `place` that was noted after `position` batches."""
+        raise NotImplementedError
+
+    def place(self, taken: int, settled: bool) -> Place:
+        """Plain data that leads back here, `taken` of this rank's batches after the last opening.
+
+        The pass is `settled` if no batch has been read beyond those.
+        """
+        raise NotImplementedError
+
+    def resume_between_passes(self, place: Place) -> None:
+        randomness.restore_own(self.generators(), place["now"])
 
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""
+
+    def abandon(self) -> None:
+        """The pass will not be finished, and its workers may be dead."""
 
     def length(self) -> int | None:
         """How many batches the data says it has."""
@@ -37,18 +60,48 @@ class Source:
             return None
 
     def set_epoch(self, epoch: int) -> None:
-        for part in parts(self.data):
+        for part in self.parts:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[Any]:
         """The data's own generators, which decide its order together with the global ones."""
-        found = (getattr(part, "generator", None) for part in parts(self.data))
-        return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+        held = (value for part in self.parts for value in getattr(part, "__dict__", {}).values())
+        return list({id(g): g for g in held if isinstance(g, randomness.GENERATORS)}.values())
+
+    def chance(self) -> Place:
+        """All the random state that a pass may draw on."""
+        return {"global": randomness.capture(), "own": randomness.capture_own(self.generators())}
+
+    def rewind(self, chance: Place) -> None:
+        randomness.restore(chance["global"])
+        randomness.restore_own(self.generators(), chance["own"])
+
+    def check_replay(self, first: int | None, place: Place) -> None:
+        if place["first"] not in (None, first):
+            logger.warning(
+                "The data came in another order when it was read again, so this epoch may repeat "
+                "or miss samples. Draw its order from a seed and set_epoch, from torch's, NumPy's "
+                "or Python's global generator, or from one held by the sampler or dataset."
+            )
 
 
-def discard(items: Iterator[Any], count: int) -> None:
-    deque(islice(items, count), maxlen=0)
+def fingerprint(value: Any) -> int:
+    """A checksum of the tensors, numbers and texts in a batch. It never reads a device."""
+    parts: list[bytes] = []
+
+    def add_tensor(tensor: torch.Tensor) -> None:
+        parts.append(repr(tensor.shape).encode())
+        if tensor.is_cpu and tensor.layout == torch.strided:
+            sample = tensor.detach().flatten()[:: 1 + tensor.numel() // _SAMPLED_ENTRIES]
+            parts.append(sample.clone().view(torch.uint8).numpy().tobytes())
+
+    def add_other(leaf: Any) -> None:
+        if isinstance(leaf, int | float | str) or hasattr(leaf, "tolist"):
+            parts.append(repr(leaf).encode())
+
+    map_tensors(add_tensor, value, add_other)
+    return zlib.crc32(b"".join(parts))
 
 
 def samplers(loader: DataLoader[Any]) -> list[Any]:
@@ -59,6 +112,16 @@ def samplers(loader: DataLoader[Any]) -> list[Any]:
     return chain
 
 
-def parts(data: Any) -> list[Any]:
-    """The data, with its samplers and dataset if it is a loader."""
-    return [data, *samplers(data), data.dataset] if isinstance(data, DataLoader) else [data]
+def _parts(data: Any) -> list[Any]:
+    """The data, with a loader's samplers and datasets, those inside a Subset included."""
+    if not isinstance(data, DataLoader):
+        return [data]
+    found = [data, *samplers(data)]
+    datasets = [data.dataset]
+    while datasets:
+        found.append(dataset := datasets.pop())
+        if isinstance(dataset, torch.utils.data.Subset):
+            datasets.append(dataset.dataset)
+        elif isinstance(dataset, torch.utils.data.ConcatDataset):
+            datasets += dataset.datasets
+    return list({id(part): part for part in found}.values())

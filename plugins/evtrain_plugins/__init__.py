@@ -7,10 +7,15 @@ if TYPE_CHECKING:
     from evtrain_plugins.clip import ClipNorm as ClipNorm
     from evtrain_plugins.clip import ClipValue as ClipValue
     from evtrain_plugins.ddp import DDP as DDP
+    from evtrain_plugins.deepspeed import DeepSpeed as DeepSpeed
+    from evtrain_plugins.fairscale import FairScale as FairScale
+    from evtrain_plugins.fsdp import FSDP as FSDP
     from evtrain_plugins.fused import Fused as Fused
     from evtrain_plugins.nonfinite import NonFinite as NonFinite
     from evtrain_plugins.precision import Precision as Precision
+    from evtrain_plugins.pretrained import Pretrained as Pretrained
     from evtrain_plugins.progress import Progress as Progress
+    from evtrain_plugins.recompute import ActivationCheckpointing as ActivationCheckpointing
 
 _MODULES = {
     "ClipNorm": "clip",
@@ -20,6 +25,11 @@ _MODULES = {
     "NonFinite": "nonfinite",
     "Precision": "precision",
     "Progress": "progress",
+    "DeepSpeed": "deepspeed",
+    "FairScale": "fairscale",
+    "FSDP": "fsdp",
+    "Pretrained": "pretrained",
+    "ActivationCheckpointing": "recompute",
 }
 __all__ = list(_MODULES)
 

@@ -7,9 +7,6 @@ from evtrain import ConfigError, Pack, replace
 from evtrain.concerns import Clipping
 from evtrain.events import UpdateEvent
 
-# torch's clip_grad_norm_ adds this to the norm.
-_EPSILON = 1e-6
-
 
 def _positive(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
@@ -34,11 +31,7 @@ class ClipNorm(Pack):
 
     @replace("clip", concern=Clipping)
     def clip(self, event: UpdateEvent) -> None:
-        gradients, limit, order = event.gradients, self.clipping.max, self.clipping.norm_type
-        known = gradients.value_if_read() if order == 2 else None
-        # Clearly below the limit, the factor is exactly 1 in every dtype.
-        if known is None or not known + _EPSILON < 0.99 * limit:
-            gradients.scale((limit / (gradients.norm(order) + _EPSILON)).clamp(max=1.0))
+        event.gradients.clip(self.clipping)
 
 
 class ClipValue(Pack):
@@ -55,7 +48,7 @@ class ClipValue(Pack):
 
     @replace("clip", concern=Clipping)
     def clip(self, event: UpdateEvent) -> None:
-        event.gradients.clamp(self.clipping.max)
+        event.gradients.clip(self.clipping)
 
 
 unit_norm = partial(ClipNorm, 1.0)

@@ -10,6 +10,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from evtrain import Pack, Trainer, needs_closure, replace
 from evtrain.events import UpdateEvent
+from evtrain.layout import local
 
 Group = dict[str, Any]
 _KNOWN = (Adam, AdamW, SGD)
@@ -30,9 +31,11 @@ class Fused(Pack):
 
     def applies(self, trainer: Trainer) -> bool:
         kinds = {type(optimizer) for optimizer in trainer.optimizers}
-        return not kinds.isdisjoint(_KNOWN) and not any(map(needs_closure, trainer.optimizers))
+        # Another pack may still bring the optimizer.
+        is_known = not kinds or not kinds.isdisjoint(_KNOWN)
+        return is_known and not any(map(needs_closure, trainer.optimizers))
 
-    @replace("optimizer_step", fallback=True)
+    @replace("optimizer_step", fallback=True, on_shards=True)
     def step(self, event: UpdateEvent) -> None:
         optimizer = event.optimizer
         work = _work(optimizer) if _is_plain(optimizer) else None
@@ -69,9 +72,10 @@ def _work(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], list[Tensor]]
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None:
                 continue
-            if type(parameter) is not nn.Parameter or not _walks_alike(parameter, gradient):
+            piece, gradient = local(parameter), local(gradient)
+            if type(piece) not in (nn.Parameter, Tensor) or not _walks_alike(piece, gradient):
                 return None
-            parameters, gradients = kinds[parameter.device, parameter.dtype]
+            parameters, gradients = kinds[piece.device, piece.dtype]
             parameters.append(parameter)
             gradients.append(gradient)
         for (device, dtype), tensors in kinds.items():
@@ -98,16 +102,16 @@ def _moments(name: str, parameters: list[Tensor], states: list[Group]) -> list[T
         moment = state.get(name)
         if moment is None:
             moment = state[name] = torch.zeros_like(parameter)
-        elif not _walks_alike(parameter, moment):
+        elif not _walks_alike(local(parameter), local(moment)):
             moment = state[name] = torch.empty_like(parameter).copy_(moment)
-        moments.append(moment)
+        moments.append(local(moment))
     return moments
 
 
 def _adam(
     group: Group, parameters: list[Tensor], gradients: list[Tensor], states: list[Group]
 ) -> None:
-    device, steps = parameters[0].device, []
+    device, steps = gradients[0].device, []
     for state in states:
         step = state.get("step")
         if step is None or step.device != device or step.dtype != torch.float32:
@@ -118,7 +122,7 @@ def _adam(
     torch._foreach_add_(steps, 1)
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     kernel(
-        parameters,
+        list(map(local, parameters)),
         gradients,
         _moments("exp_avg", parameters, states),
         _moments("exp_avg_sq", parameters, states),
@@ -143,7 +147,7 @@ def _sgd(
         chosen = [index for index, is_fresh in enumerate(fresh) if is_fresh == first]
         some = [parameters[index] for index in chosen]
         torch._fused_sgd_(
-            some,
+            list(map(local, some)),
             [gradients[index] for index in chosen],
             _moments("momentum_buffer", some, [states[i] for i in chosen])
             if group["momentum"]

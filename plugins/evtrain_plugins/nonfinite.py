@@ -38,7 +38,7 @@ class NonFinite(Pack):
                 logger.warning(message, event.step, norm, self._run, self.limit)
         return "non-finite gradients"
 
-    @on("on_skip")
+    @on("on_skip", pure=True)
     def give_up(self, event: StepEvent) -> None:
         if self._run >= self.limit:
             self._run = 0

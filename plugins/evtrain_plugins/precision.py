@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from evtrain import ConfigError, Pack, Trainer, map_tensors, on, veto, wrap
+from evtrain import ConfigError, Pack, Trainer, on, veto, wrap
+from evtrain.casting import cast_forward, cast_model, under_autocast
 from evtrain.concerns import Dtypes, LossScale
 from evtrain.errors import require_count, unknown
 from evtrain.events import BatchEvent, PrepareEvent, StepEvent, UpdateEvent
@@ -63,27 +63,15 @@ class Precision(Pack):
 
     @wrap("prepare", concern=Dtypes, fillers=True)
     def convert_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
-        dtype = self.dtypes.parameters
-        if dtype == torch.float16:
+        if self.dtypes.parameters == torch.float16:
             _refuse_vanishing_epsilon(event.trainer)
-        for module in event.model.modules():
-            # Under autocast a frozen module may stay small, as the base of a LoRA model should.
-            if self.dtypes.autocast is None or _trains(module):
-                module._apply(partial(_cast, dtype), recurse=False)
+        cast_model(event.model, self.dtypes)
         proceed()
 
     @wrap("forward", concern=Dtypes, fillers=True)
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
-        event.batch = map_tensors(partial(_cast, self.dtypes.parameters), event.batch)
-        if self.dtypes.autocast is None:
-            proceed()
-        else:
-            with torch.autocast(event.trainer.device.type, self.dtypes.autocast):
-                proceed()
-        if not event.training:
-            event.output = map_tensors(partial(_cast, torch.float32), event.output)
-        elif isinstance(event.loss, Tensor) and event.loss.dtype != torch.float32:
-            event.loss = _cast(torch.float32, event.loss)
+        work = partial(under_autocast, proceed, self.dtypes, event.trainer.device)
+        cast_forward(event, work, self.dtypes.parameters)
 
 
 class LossScaling(Pack):
@@ -126,14 +114,6 @@ class LossScaling(Pack):
             self._good_updates = 0
             if self.scale.value * 2 < torch.finfo(torch.float32).max:
                 self.scale.value *= 2
-
-
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters(recurse=False))
 
 
 def _refuse_vanishing_epsilon(trainer: Trainer) -> None:

@@ -36,7 +36,7 @@ class Progress(Pack):
         self._began: tuple[float, int] | None = None
         self._bar = _open_bar()
 
-    @on("post_step")
+    @on("post_step", pure=True)
     def advance(self, event: StepEvent) -> None:
         if self._fit is not None:
             self._last = event
@@ -62,7 +62,7 @@ class Progress(Pack):
         self._bar = self._fit = self._last = None
 
     def _show(self, fit: FitEvent, event: StepEvent) -> None:
-        now, done, total = time.monotonic(), event.step + 1, _last_step(fit, event)
+        now, done, total = time.monotonic(), event.step + 1, fit.last_step
         # The first step holds start-up costs, so the rate is measured from its end.
         self._began = self._began or (now, done)
         status = [f"epoch {event.epoch + 1}", f"step {done}{f'/{total}' if total else ''}"]
@@ -88,14 +88,6 @@ class Progress(Pack):
             print(line, file=sys.stderr, flush=True)
         else:
             self._bar.console.print(line, markup=False, highlight=False, emoji=False)
-
-
-def _last_step(fit: FitEvent, event: StepEvent) -> int | None:
-    limits = [] if fit.steps is None else [fit.steps]
-    if fit.epochs is not None and fit.steps_per_epoch is not None:
-        epoch_began = event.trainer.state.epoch_began
-        limits.append(epoch_began + (fit.epochs - event.trainer.state.epoch) * fit.steps_per_epoch)
-    return min(limits, default=None)
 
 
 def _open_bar() -> Any:

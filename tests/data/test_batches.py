@@ -65,6 +65,8 @@ IDS = torch.tensor([[5, 6, 7], [8, 9, 0]])
         ((torch.tensor(1.0), numpy.zeros((4, 2))), 4),
         ({"text": ["a", "b", "c"]}, 3),
         (pack_sequence([torch.zeros(3), torch.zeros(2)]), 2),
+        (([torch.zeros(3, 2, 2)] * 8, [{"boxes": torch.zeros(n, 4)} for n in range(8)]), 8),
+        (([IDS, IDS, IDS], [IDS, IDS, IDS]), 2),
         (7, 1),
     ],
 )

@@ -103,3 +103,29 @@ def test_a_second_trainer_takes_over_the_same_model():
     for trainer in [*trainers, trainers[0]]:
         trainer.fit(loader())
     assert_same(model, plain_loop(Net(), loader(), window=2, epochs=3))
+
+
+def test_a_listeners_own_backward_pass_is_averaged_too():
+    trainer = quiet(Net())
+    trainer.on("post_backward", lambda event: mse(event.model, event.batch).backward())
+    trainer.fit(loader(24))
+    assert_same(trainer, plain_loop(Net(), loader(24), window=2, loss=lambda m, b: 2 * mse(m, b)))
+
+
+def test_after_an_error_inside_backward_another_fit_goes_on():
+    def interrupt(gradient):
+        hook.remove()
+        raise KeyboardInterrupt
+
+    trainer, data = quiet(Net()), loader()
+    trainer.fit(data, steps=1)
+    hook = trainer.model.first.weight.register_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data)
+    trainer.fit(data)
+    assert_same(trainer, plain_loop(Net(), loader(), window=2))
+
+
+def test_lazy_modules_are_refused():
+    with pytest.raises(evtrain.ConfigError, match="weight is lazy"):
+        quiet(model := nn.LazyLinear(3), mse, torch.optim.SGD(model.parameters())).fit(loader())

@@ -154,3 +154,11 @@ def test_the_order_of_packs_changes_neither_weights_nor_logs():
         assert_same(trainer, runs[0][0], tolerance=0)
         assert logs == runs[0][1]
     assert trainer.train_step([next(iter(loader()))])["loss"] < 10
+
+
+def test_rotary_frequencies_keep_their_precision():
+    model = Net()
+    model.register_buffer("inv_freq", torch.tensor([0.1234567]), persistent=False)
+    model.register_buffer("other", torch.ones(1))
+    quiet(model, packs=["bf16-true"]).fit(loader(3))
+    assert (model.inv_freq.dtype, model.other.dtype) == (torch.float32, torch.bfloat16)

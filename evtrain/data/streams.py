@@ -1,0 +1,98 @@
+"""Any iterable. A place in it is its own `state_dict`, or is found by reading it again."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+from evtrain import randomness
+from evtrain.data.sources import Place, Source, fingerprint
+from evtrain.data.workers import Start, starting_with
+from evtrain.errors import ConfigError
+
+
+class Stream(Source):
+    """When several ranks share it, each reads all of it, under rank 0's random state."""
+
+    _began: Place | None = None
+    _first: int | None = None
+    # The global random state that a shared stream sees, which dropout must not move.
+    _private: randomness.RandomState | None = None
+
+    def open(self, ahead: int) -> Iterator[Any]:
+        if self.stride > 1 and self._private is None:
+            self._private = self.world.broadcast(randomness.capture())
+        with self._own_chance():
+            self._began = self.chance()
+            batches = self._iterate()
+        return self._noting_first(batches) if self.stride == 1 else self._dealt(batches, True)
+
+    def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
+        self._began, self._first = place["began"], place["first"]
+        with randomness.random_state_kept():
+            if place.get("state") is not None and self._is_stateful():
+                self.data.load_state_dict(place["state"])  # type: ignore[attr-defined]
+                batches = self._iterate()
+                randomness.restore_own(self.generators(), place["now"])
+            else:
+                self.rewind(place["began"])
+                batches = self._iterate()
+                self.check_replay(fingerprint(next(batches, None)), place)
+                deque(islice(batches, position - 1), maxlen=0)
+            if self.stride > 1:
+                self._private = place["private"] or self.world.broadcast(randomness.capture())
+        return batches if self.stride == 1 else self._dealt(batches, False)
+
+    def place(self, taken: int, settled: bool) -> Place:
+        state = self.data.state_dict() if taken and settled and self._is_stateful() else None  # type: ignore[attr-defined]
+        now = randomness.capture_own(self.generators())
+        return {
+            "began": self._began,
+            "first": self._first,
+            "state": state,
+            "now": now,
+            "private": self._private,
+        }
+
+    def resume_between_passes(self, place: Place) -> None:
+        super().resume_between_passes(place)
+        self._private = place.get("private") if self.stride > 1 else None
+
+    def _is_stateful(self) -> bool:
+        return all(callable(getattr(self.data, m, None)) for m in ("state_dict", "load_state_dict"))
+
+    def _iterate(self) -> Iterator[Any]:
+        with starting_with(self.data, Start()):
+            return iter(self.data)
+
+    def _noting_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        first = list(islice(batches, 1))
+        self._first = fingerprint(first[0] if first else None)
+        return chain(first, batches)
+
+    def _dealt(self, batches: Iterator[Any], is_new: bool) -> Iterator[Any]:
+        """Whole rounds are read, so that the stream is at the same place on every rank."""
+        while True:
+            with self._own_chance():
+                cards = list(islice(batches, self.stride))
+            if is_new:
+                is_new, self._first = False, fingerprint(cards[0] if cards else None)
+                if len(set(self.world.exchange("comparing streams", self._first))) > 1:
+                    raise ConfigError(
+                        "evtrain.split needs the same batches on every rank, and the first one "
+                        "differs. Seed the stream alike everywhere, or use evtrain.per_rank."
+                    )
+            if len(cards) <= self.world.rank:
+                return
+            yield cards[self.world.rank]
+
+    @contextmanager
+    def _own_chance(self) -> Iterator[None]:
+        if self._private is None:
+            yield
+            return
+        with randomness.random_state_kept():
+            randomness.restore(self._private)
+            yield
+            self._private = randomness.capture()

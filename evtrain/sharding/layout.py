@@ -1,0 +1,216 @@
+"""Norms, whole tensors and optimizer state, written once over a backend's shards."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain.errors import ConfigError
+from evtrain.layout import Layout, Shard
+from evtrain.sharding.optimizers import adopt_state, rebind
+from evtrain.sharding.usage import Usage
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+
+class Objective(nn.Module):
+    """The root that a backend wraps. Its forward is the whole loss function, which may therefore
+    call the model several times, or by its other methods."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class ShardedLayout(Layout):
+    """A subclass shards the model, then calls `bind` with this rank's pieces."""
+
+    sharded = True
+    # The backend's name, if it reduces each gradient as it arrives, and so needs the ranks alike.
+    lockstep: str | None = None
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._shards: dict[str, Shard] = {}
+        self._usage: Usage | None = None
+        self._exposed: dict[str, Tensor] = {}
+        self.assigned = {}
+        super().__init__(trainer)
+        # Parameters are about to be replaced, so state from earlier training is set aside.
+        self._early_state = {
+            name: optimizer.state.pop(self.parameters[name], {})
+            for name, (optimizer, _) in self.assigned.items()
+        }
+
+    def bind(self, shards: dict[str, Shard]) -> None:
+        """Point the optimizers at `shards`. On a later call, their state moves to the new ones."""
+        before, self._shards = self._shards, shards
+        for name, (optimizer, _) in self.assigned.items():
+            if name in before:
+                self._move(optimizer, before[name], shards[name])
+            adopt_state(optimizer, shards[name], self._early_state.pop(name, {}))
+        self._held = [shard for shard in shards.values() if shard.held is not None]
+        rebind(self, shards)
+        self.watch_usage()
+
+    def watch_usage(self) -> None:
+        if self._usage is not None:
+            self._usage.close()
+        self._usage = Usage({name: self.parameters[name] for name in self._shards}, self.world)
+
+    def assignments(self, names: dict[int, str]) -> dict[str, tuple[Optimizer, int]]:
+        """Groups hold only this rank's pieces, so earlier members are remembered."""
+        ours = {id(shard.held) for shard in self._shards.values()}
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                if self._shards and any(
+                    id(p) not in names and id(p) not in ours for p in group["params"]
+                ):
+                    raise ConfigError(
+                        "An optimizer was given a parameter that the sharded model does not have. "
+                        "Take it from model.parameters() as they are now."
+                    )
+        return self.assigned | super().assignments(names)
+
+    def refresh(self) -> None:
+        self.track()
+        if set(self.names) != self._shards.keys():
+            raise ConfigError("A parameter was added after the model was sharded. Add it earlier.")
+        self.bind(self.reshard())
+
+    def reshard(self) -> dict[str, Shard]:
+        """The shards after a parameter was frozen, thawed or given to an optimizer."""
+        raise NotImplementedError
+
+    def shards(self) -> dict[str, Shard]:
+        return self._shards
+
+    def shape(self, name: str) -> torch.Size:
+        return self._shards[self.canonical[name]].shape
+
+    def weights(self) -> list[Tensor]:
+        return [shard.weight for shard in self._held]
+
+    def gradients(self) -> list[Tensor]:
+        return self._gradients_of(self._held)
+
+    def agree_usage(self) -> set[str]:
+        """The parameters that got a gradient in this window, on any rank."""
+        assert self._usage is not None
+        self.used = self._usage.used(self.lockstep)
+        return self.used
+
+    def finish_gradients(self, late: bool) -> None:
+        self.agree_usage()
+        for name, shard in self._shards.items():
+            if shard.held is not None:
+                shard.held.grad = self.reduced_gradient(name) if name in self.used else None
+
+    def reduced_gradient(self, name: str) -> Tensor | None:
+        """The gradient for a shard's `held`, from wherever the backend has left it."""
+        held = self._shards[name].held
+        return None if held is None else held.grad
+
+    def expose_gradients(self) -> None:
+        for name, shard in self._shards.items():
+            parameter = self.parameters[name]
+            if name in self.used and name in self.assigned and shard.held is not parameter:
+                piece = shard.weight[:0] if shard.held is None else shard.held.grad
+                if piece is not None:
+                    # Assigning `grad` checks the shape, and assigning its `data` does not.
+                    self._exposed[name] = parameter.grad = parameter.new_empty(()).expand_as(
+                        parameter
+                    )
+                    parameter.grad.data = piece
+
+    def collect_gradients(self) -> None:
+        exposed, self._exposed = self._exposed, {}
+        for name, given in exposed.items():
+            parameter, shard = self.parameters[name], self._shards[name]
+            edited, parameter.grad = parameter.grad, None
+            if shard.held is None:
+                continue
+            if edited is None:
+                shard.held.grad = None
+            elif edited.shape == shard.shape and edited is not given:
+                self.write_gradient(name, edited)
+            else:
+                shard.held.grad = edited.detach().to(shard.held).view_as(shard.held)
+
+    def norm(self, norm_type: float) -> Tensor:
+        pieces = self._gradients_of([shard for shard in self._held if shard.owner])
+        own = torch.zeros(1, device=self.device)
+        if pieces:
+            dtype = torch.float32 if pieces[0].element_size() < 4 else None
+            norms = torch.stack(torch._foreach_norm(pieces, norm_type, dtype=dtype))
+            own.copy_(torch.linalg.vector_norm(norms, norm_type))
+        if self.world.size == 1:
+            return own[0]
+        # Gathered rather than summed, so that every rank computes the very same number.
+        ranks = own.new_empty(self.world.size, 1)
+        dist.all_gather(list(ranks), own, self.world.group_for(own))
+        norm: Tensor = torch.linalg.vector_norm(ranks, norm_type)
+        return norm
+
+    def read_gradient(self, name: str) -> Tensor | None:
+        shard = self._shards[self.canonical[name]]
+        pieces = self._gradients_of([shard])
+        if not self.world.any(pieces):
+            return None
+        return self.assemble(shard, pieces[0] if pieces else torch.zeros_like(shard.weight))
+
+    def write_gradient(self, name: str, value: Tensor) -> None:
+        shard = self._shards[self.canonical[name]]
+        if shard.held is not None:
+            if shard.held.grad is None:
+                shard.held.grad = shard.blank_state()
+            shard.part(shard.held.grad).copy_(shard.cut(value.to_dense()))
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        for shard in self._held:
+            shard.held.grad = None  # type: ignore[union-attr]
+        self._exposed = {}
+        if self._usage is not None:
+            self._usage.clear()
+
+    def whole_weight(self, name: str) -> Tensor:
+        shard = self._shards[name]
+        return self.assemble(shard, shard.weight).to(self.parameters[name].dtype)
+
+    def assemble(self, shard: Shard, piece: Tensor) -> Tensor:
+        """The whole tensor, from each rank's piece of it. Call it on all ranks together."""
+        whole = torch.zeros(shard.shape, dtype=piece.dtype, device=self.device)
+        if shard.owner:
+            shard.cut(whole).copy_(piece.detach())
+        if self.world.size > 1:
+            dist.all_reduce(whole, group=self.world.group_for(whole))
+        return whole
+
+    def _gradients_of(self, shards: list[Shard]) -> list[Tensor]:
+        return [
+            shard.part(shard.held.grad)
+            for shard in shards
+            if shard.held is not None and shard.held.grad is not None and shard.weight.numel()
+        ]
+
+    def _move(self, optimizer: Optimizer, old: Shard, new: Shard) -> None:
+        """One parameter at a time, since a rank's run of it may have changed."""
+        if not self.world.any(old.held is not new.held):
+            return
+        state = {} if old.held is None else optimizer.state.pop(old.held, {})
+        pieces = {key: old.part(value) for key, value in state.items() if old.mirrors(key, value)}
+        others = {key: None if key in pieces else value for key, value in state.items()}
+        ranks = self.world.exchange("moving optimizer state", (others, list(pieces)))
+        whole, keys = max(ranks, key=lambda rank: len(rank[0]))
+        whole = {**whole, **others}
+        for key in keys:
+            whole[key] = self.assemble(old, pieces.get(key, old.weight))
+        new.weight.copy_(new.cut(self.assemble(old, old.weight)))
+        adopt_state(optimizer, new, whole)

@@ -1,0 +1,76 @@
+"""Using DeepSpeed quietly, with no compiler, and without its changes to the whole process."""
+
+import contextlib
+import functools
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import evtrain
+from evtrain import ConfigError
+
+
+@contextlib.contextmanager
+def loaded(device: torch.device) -> Iterator[Any]:
+    """The `deepspeed` module, joined to the job's ranks. `F.linear` is put back afterwards."""
+    deepspeed = _import(device.type)
+    if deepspeed.get_accelerator().device_name() != device.type:
+        raise ConfigError(
+            f"DeepSpeed has chosen {deepspeed.get_accelerator().device_name()}, and the trainer is "
+            f"on {device.type}. Set DS_ACCELERATOR={device.type}."
+        )
+    # Without both of these it looks for MPI. It takes its device's index from LOCAL_RANK.
+    evtrain.world().ensure_process_group()
+    os.environ["LOCAL_RANK"] = str(
+        evtrain.world().local_rank if device.index is None else device.index
+    )
+    deepspeed.comm.init_distributed(dist_init_required=False)
+    with linear_as(F.linear):
+        yield deepspeed
+
+
+@contextlib.contextmanager
+def linear_as(function: Any) -> Iterator[None]:
+    """ZeRO-3 needs an `F.linear` that holds no whole weight, and would install it for good."""
+    before, F.linear = F.linear, function
+    try:
+        yield
+    finally:
+        F.linear = before
+
+
+def require_dtype(dtype: torch.dtype) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    if dtype not in get_accelerator().supported_dtypes():
+        raise ConfigError(
+            f"DeepSpeed cannot hold parameters in {dtype} on this device. Use "
+            'Precision("bf16-true") or Precision("16-mixed").'
+        )
+
+
+@functools.cache
+def _import(device_type: str) -> Any:
+    already_imported = "deepspeed" in sys.modules
+    os.environ.setdefault("DS_ACCELERATOR", device_type)
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import deepspeed
+    if not already_imported:
+        logger = logging.getLogger("DeepSpeed")
+        logger.setLevel(logging.ERROR)
+        logger.handlers[:] = [logging.StreamHandler()]
+    # It calls torch's collectives by their older names, and torch warns on every call.
+    warnings.filterwarnings(
+        "ignore", category=FutureWarning, module=r"deepspeed\.|torch\.distributed\.c10d_logger"
+    )
+    # Or the first engine compiles a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed

@@ -1,0 +1,134 @@
+"""fairscale's FullyShardedDataParallel, with one flat shard for each parameter."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
+from torch import nn
+
+from evtrain import ConfigError, Trainer
+from evtrain.layout import Shard, own_name
+from evtrain.sharding import Objective, Selector, ShardedLayout, find_blocks, place, take_over
+
+_WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
+
+
+class FullyShardedLayout(ShardedLayout):
+    """The optimizer holds the model's own parameters, whose data is a padded shard at rest."""
+
+    lockstep = "FairScale('fsdp')"
+
+    def __init__(self, trainer: Trainer, selector: Selector) -> None:
+        blocks = find_blocks(trainer.model, selector, untied=True)
+        dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
+        if len(dtypes) > 1 or torch.float64 in dtypes:
+            raise ConfigError(
+                f"{self.lockstep} needs all parameters in float32, or all in one 16-bit dtype. "
+                "Convert the model, or use FSDP()."
+            )
+        take_over(trainer, self.lockstep)
+        super().__init__(trainer)
+        self.world.ensure_process_group()
+        self._dtype = dtypes.pop()
+        self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self._state_names = list(self.model.state_dict(keep_vars=True))
+        self._modules = dict(self.model.named_modules(remove_duplicate=False))
+        self._units: list[Any] = []
+        self._sums: dict[str, torch.Tensor] = {}
+        for unit in place(trainer, blocks, broadcast=True):
+            self._units.append(self._wrap(Objective(unit) if unit is self.model else unit))
+            for name, module in self._modules.items():
+                if module is unit and name:
+                    parent, _, child = name.rpartition(".")
+                    setattr(self._modules[parent], child, self._units[-1])
+        self.root = self._units[-1]
+        self.track()
+        self.bind(self.reshard())
+
+    def _wrap(self, module: nn.Module) -> Any:
+        own = [
+            parameter for parameter in module.parameters() if not hasattr(parameter, "_is_sharded")
+        ]
+        # Its constructor takes nothing but float32 or float16, though it runs in any dtype.
+        for parameter in own:
+            wanted = torch.float16 if self._dtype == torch.float16 else torch.float32
+            parameter.data = parameter.data.to(wanted, copy=True)
+        unit = FullyShardedDataParallel(
+            module,
+            process_group=dist.group.WORLD,
+            process_group_reduce_scatter=dist.group.WORLD,
+            flatten_parameters=False,
+            compute_dtype=self._dtype,
+            compute_device=self.device,
+        )
+        for parameter in own:
+            parameter.data = parameter.data.to(self._dtype)
+        unit._cast_buffers = lambda: None  # their dtypes are not its business
+        return unit
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((_WRAPPERS.sub("", name), p) for name, p in super().named_parameters())
+
+    def state_entries(self) -> dict[str, Any]:
+        """The wrappers' own `state_dict` gathers every parameter."""
+        entries: dict[str, Any] = {}
+        for name, module in self._modules.items():
+            module._save_to_state_dict(entries, f"{name}." if name else "", True)
+        return {own_name(name): entries[name] for name in self._state_names}
+
+    def reshard(self) -> dict[str, Shard]:
+        shards = {}
+        for name in self.names:
+            parameter, shape = self.parameters[name], self._shapes[name]
+            start = min(self.world.rank * parameter.numel(), shape.numel())
+            weight = parameter.detach()
+            if self.world.size > 1:
+                weight = weight[: shape.numel() - start]
+            shards[name] = Shard(shape, start, weight, parameter if name in self.assigned else None)
+        return shards
+
+    def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._set_gradients_aside()
+        try:
+            return self.root(partial(fn, self.model, batch))
+        finally:
+            if not torch.is_grad_enabled():
+                self.publish()
+
+    def _set_gradients_aside(self) -> None:
+        """Its own accumulation fails on a parameter that a later micro-batch does not use."""
+        for name, shard in self.shards().items():
+            if shard.held is not None and (gradient := shard.held.grad) is not None:
+                earlier, shard.held.grad = self._sums.get(name), None
+                self._sums[name] = gradient if earlier is None else earlier.add_(gradient)
+
+    def reduced_gradient(self, name: str) -> torch.Tensor | None:
+        return self._sums.pop(name, None)
+
+    def finish_gradients(self, late: bool) -> None:
+        # It frees a whole parameter when its gradient arrives, so frozen and unused ones remain.
+        self.publish()
+        self._set_gradients_aside()
+        super().finish_gradients(late)
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        self._sums = {}
+        self.publish()
+        self.root._post_backward_callback_queued = False
+        for unit in self._units:
+            unit.training_state, unit._pre_backward_hook_has_run = TrainingState.IDLE, False
+            for parameter in unit.params:
+                vars(parameter).pop("_saved_grad_shard", None)
+
+    def publish(self) -> None:
+        """Whole parameters are reused while they exist, and so would go stale."""
+        for unit in self._units:
+            if unit._is_root is not None and unit.has_full_params:
+                unit._free_full_params()
+                unit._use_fp32_param_shard()

@@ -1,0 +1,146 @@
+"""Fully sharded data parallelism, on torch's `fully_shard`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard as Rows
+from torch.distributed.tensor import distribute_tensor
+
+from evtrain import ConfigError, Layout, Pack, Trainer, replace
+from evtrain.concerns import Sharding
+from evtrain.errors import require_count
+from evtrain.events import PrepareEvent
+from evtrain.layout import Shard, local
+from evtrain.sharding import (
+    Objective,
+    Selector,
+    ShardedLayout,
+    find_blocks,
+    place,
+    require_runnable,
+    take_over,
+)
+
+
+class FSDP(Pack):
+    """Each rank holds a slice of every parameter, gradient and optimizer state.
+
+    Args:
+        blocks: Classes, or a test of a module, for the units that are gathered one at a time.
+            By default the model's repeated blocks.
+        shard_size: Shard within groups of this many ranks, such as one machine's, and replicate
+            across the groups.
+        reshard_after_forward: False keeps each block whole until its backward pass.
+        offload: Keep shards and optimizer state in CPU memory.
+    """
+
+    def __init__(
+        self,
+        blocks: Selector = None,
+        *,
+        shard_size: int | None = None,
+        reshard_after_forward: bool = True,
+        offload: bool = False,
+    ) -> None:
+        if shard_size is not None:
+            require_count("FSDP's shard_size", shard_size)
+        self.blocks, self.shard_size = blocks, shard_size
+        self.reshard_after_forward, self.offload = reshard_after_forward, offload
+
+    def declarations(self) -> list[object]:
+        return [Sharding("FSDP")]
+
+    def init_context(self) -> torch.device:
+        """Modules built inside take no memory until they are initialised, block by block."""
+        return torch.device("meta")
+
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.world.size % (self.shard_size or 1):
+            raise ConfigError(
+                f"FSDP's shard_size={self.shard_size} does not divide the {trainer.world.size} "
+                "ranks into equal groups. Choose one that does."
+            )
+
+    @replace("prepare")
+    def shard(self, event: PrepareEvent) -> Layout:
+        return FSDPLayout(event.trainer, self)
+
+
+class FSDPLayout(ShardedLayout):
+    """Parameters are DTensors, split by rows, so optimizers that need shapes still work."""
+
+    lockstep = "FSDP"
+
+    def __init__(self, trainer: Trainer, settings: FSDP) -> None:
+        blocks = find_blocks(trainer.model, settings.blocks, untied=True)
+        take_over(trainer, "FSDP")
+        super().__init__(trainer)
+        self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self._shard_size = settings.shard_size or self.world.size
+        replicas = self.world.size // self._shard_size
+        self.world.ensure_process_group()
+        mesh = init_device_mesh(
+            self.device.type, (replicas, self._shard_size), mesh_dim_names=("replicate", "shard")
+        )
+        offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
+        options: dict[str, Any] = {
+            "mesh": mesh if replicas > 1 else mesh["shard"],
+            "offload_policy": offload if settings.offload else OffloadPolicy(),
+        }
+        sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
+        require_runnable(trainer, "FSDP", sharded)
+        self.root = Objective(self.model)
+        for unit in place(trainer, blocks, broadcast=True):
+            for parameter in unit.parameters():
+                if not parameter.ndim:  # fully_shard needs a row to split
+                    parameter.data = parameter.data.reshape(1)
+                elif not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
+            if unit is self.model:
+                fully_shard(self.root, **options)
+            else:
+                fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
+        self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+        self._awaiting_backward = False
+        self.track()
+        self.bind(self.reshard())
+
+    def reshard(self) -> dict[str, Shard]:
+        shards = {}
+        replica, position = divmod(self.world.rank, self._shard_size)
+        for name in self.names:
+            parameter = self.parameters[name]
+            rows = -(-len(parameter) // self._shard_size)
+            start = min(position * rows, len(parameter)) * parameter.shape[1:].numel()
+            held = parameter if name in self.assigned else None
+            weight = local(parameter).detach()
+            shards[name] = Shard(self._shapes[name], start, weight, held, owner=replica == 0)
+        return shards
+
+    def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        self._awaiting_backward |= torch.is_grad_enabled()
+        try:
+            return self.root(partial(fn, self.model, batch))
+        finally:
+            if not torch.is_grad_enabled():
+                # Only a backward pass would do it, and the copies would go stale.
+                self.publish()
+
+    def finish_gradients(self, late: bool) -> None:
+        self._awaiting_backward = False
+        super().finish_gradients(late)
+
+    def drop_gradients(self) -> None:
+        if self._awaiting_backward:
+            self._awaiting_backward = False
+            # From torch 2.13, this also recovers from an error in the middle of a pass.
+            getattr(self.root, "reset_iter_state", self.publish)()
+        super().drop_gradients()
+
+    def publish(self) -> None:
+        for unit in self._units:
+            unit.reshard()

@@ -1,0 +1,191 @@
+import importlib.util
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from evtrain import ConfigError, Trainer, split
+from evtrain_plugins import ClipNorm, ClipValue, DeepSpeed
+from tests.helpers import (
+    Net,
+    adam,
+    assert_same,
+    clip_norm,
+    decay,
+    loader,
+    mse,
+    plain_loop,
+    quiet,
+    record,
+    run_python,
+)
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+AUTOMATIC = {
+    "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {
+        "type": "AdamW",
+        "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"},
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "none"},
+        "overlap_comm": True,
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_gather_16bit_weights_on_model_save": True,
+    },
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+}
+
+
+@pytest.mark.device
+@pytest.mark.ranks(2)
+def test_auto_values_come_from_the_trainer_and_its_packs():
+    trainer = quiet(Net(), packs=[DeepSpeed(config=AUTOMATIC), ClipNorm(0.3), "fp32"], accumulate=2)
+    assert "DeepSpeed(stage=3) claimed Clipping" in trainer.explain()
+    assert "DeepSpeed(stage=3) claimed Dtypes" in trainer.explain()
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader(), window=4, edit=clip_norm(0.3)))
+    assert F.linear is torch._C._nn.linear
+
+
+@pytest.mark.device
+@pytest.mark.ranks(2)
+def test_the_config_can_bring_optimizer_scheduler_and_clipping():
+    warm_up = {"warmup_num_steps": 2, "warmup_type": "linear", "warmup_max_lr": "auto"}
+    config = {
+        "zero_optimization": {"stage": 1},
+        "optimizer": {"type": "Adam", "params": {"lr": 0.05, "eps": 0.1, "betas": [0.8, 0.9]}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {**warm_up, "total_num_steps": "auto"}},
+        "gradient_clipping": 0.3,
+        "train_batch_size": 6,
+    }
+    trainer = Trainer(Net(), mse, None, packs=[DeepSpeed(config=config)], without=["progress"])
+    trainer.fit(loader(36))
+    # DeepSpeed's schedulers hold the first rate for two steps.
+    factors = [0, 0, 0.5, 1, 0.75, 0.5, 0.25]
+    expected = plain_loop(
+        Net(),
+        loader(36),
+        window=2,
+        optimizer=lambda m: torch.optim.Adam(m.parameters(), 0.05, (0.8, 0.9), 0.1),
+        schedule=lambda o: torch.optim.lr_scheduler.LambdaLR(o, factors.__getitem__),
+        edit=clip_norm(0.3),
+    )
+    assert_same(trainer, expected)
+
+
+@pytest.mark.device
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("packs", [[], ["16-mixed"]], ids=["alone", "with-precision"])
+def test_in_fp16_the_engine_scales_the_loss_and_the_trainer_judges(stage, packs):
+    from deepspeed.accelerator import get_accelerator
+
+    config = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+    batches = list(loader(24))
+    batches[2][1] *= 1e3
+    # torch emulates fp16 on any CPU, slowly, which is enough for the wiring.
+    with mock.patch.object(type(get_accelerator()), "is_fp16_supported", return_value=True):
+        sharding = DeepSpeed(stage, config)
+        trainer = quiet(Net(), packs=[sharding, ClipNorm(0.3), *packs])
+        skips = record(trainer, "on_skip", lambda event: event.reason)
+        trainer.fit(split(batches))
+    assert skips == ["fp16 overflow at loss scale 256; non-finite gradients"]
+    assert sharding.engine.optimizer.loss_scale == 128
+    expected = plain_loop(Net(), loader(24), window=2, skip=[1], edit=clip_norm(0.3))
+    assert_same({k: v.float() for k, v in trainer.full_state_dict().items()}, expected, 1e-3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("config", "packs", "message"),
+    [
+        (
+            {"zero_optimization": {"stage": 3}},
+            [],
+            r"stage = 3, which contradicts DeepSpeed\(stage=2",
+        ),
+        ({"bf16": {"enabled": True}}, ["fp32"], r"bf16.enabled = true.*Precision\('32-true'\)"),
+        ({"bf16": {"enabled": False}}, ["bf16-true"], r"bf16.enabled = false.*bf16-true"),
+        ({"bf16": {"enabled": "true"}}, [], "Write true, false"),
+        (
+            {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+            [],
+            r"Add Precision\('bf16'\)",
+        ),
+        ({"gradient_clipping": 2}, [ClipNorm(1)], r"gradient_clipping = 2.*ClipNorm\(1\)"),
+        ({"gradient_clipping": 0}, [ClipNorm(1)], r"gradient_clipping = 0.*ClipNorm\(1\)"),
+        ({"gradient_clipping": 1}, [ClipValue(1)], r"ClipValue\(1\)"),
+        ({"gradient_accumulation_steps": 4}, [], "steps = 4.*accumulate=1"),
+        ({"train_batch_size": 7}, [], "train_batch_size = 7.*2 ranks"),
+        ({"train_batch_size": 64}, [], "micro-batches of 32.*batch_size=3"),
+        ({"optimizer": {"type": "SGD"}}, [], "optimizer.type = SGD.*trainer's AdamW"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 1}}}, [], "lr = 1.*lr=0.05"),
+        ({"scheduler": {"type": "WarmupLR"}}, [], "trainer's own scheduler"),
+        ({"zero_optimisation": {}}, [], "Did you mean 'zero_optimization'"),
+        ({"tensor_parallel": {"autotp_size": 2}}, [], "Only data parallelism"),
+        ({"zero_optimization": {"overlap_com": True}}, [], "overlap_com"),
+        ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, [], "needs ZeRO stage 3"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, [], 'Only "cpu"'),
+    ],
+)
+def test_a_contradiction_names_both_sides(config, packs, message):
+    def train():
+        chosen = [DeepSpeed(2, config), *packs]
+        quiet(model, mse, optimizer, scheduler=decay(optimizer), packs=chosen).fit(loader())
+
+    optimizer = adam(model := Net())
+    with pytest.raises(ConfigError, match=message):
+        train()
+    assert_same(model, Net(), tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [("backward", "both replace the backward"), ("optimizer_step", "holds shards")],
+)
+def test_replacing_a_stage_that_the_engine_owns_is_refused(stage, message):
+    trainer = quiet(Net(), packs=["zero2"])
+    trainer.replace(stage, lambda event: None)
+    with pytest.raises(ConfigError, match=message):
+        trainer.fit(loader())
+
+
+def test_a_file_as_people_save_it(tmp_path):
+    path = tmp_path / "config.json"
+    text = json.dumps(AUTOMATIC, indent=2)
+    commented = text.replace("{", "{ // a note", 1).replace('"auto"\n}', '"auto",\n}')
+    for content, encoding, newline in [(text, "utf-8-sig", "\r\n"), (commented, "utf-8", "\n")]:
+        path.write_text(content, encoding=encoding, newline=newline)
+        assert DeepSpeed(config=path).config.given == AUTOMATIC
+    for content, message in [
+        (text.encode("utf-16"), "UTF-8"),
+        (text[:-20].encode(), r"line \d+"),
+        (b'{"bf16": {}, "bf16": {}}', "twice"),
+        (b"[]", "must be a JSON object"),
+        (b"", "is empty"),
+        (b" " * 2**21, "over 1 MiB"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ConfigError, match=message):
+            DeepSpeed(config=str(path))
+
+
+def test_it_needs_no_compiler_and_prints_nothing(tmp_path):
+    script = """if True:
+        from tests.helpers import *
+        from evtrain_plugins import DeepSpeed
+        for stage in range(4):
+            quiet(Net(), packs=[DeepSpeed(stage, offload_optimizer=stage == 2)]).fit(loader(6))
+    """
+    result = run_python("-c", script, env={"CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
+    assert (result.stdout, result.stderr, list(tmp_path.iterdir())) == ("", "", [])

@@ -1,0 +1,37 @@
+import pytest
+from torch import nn
+
+from evtrain import ConfigError
+from evtrain_plugins import FSDP, ClipNorm, FairScale
+from tests.helpers import Net, assert_same, clip_norm, loader, plain_loop, quiet
+
+pytestmark = pytest.mark.device
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("shard_size", [1, 2])
+def test_hybrid_sharding(shard_size):
+    trainer = quiet(Net(), packs=[FSDP(shard_size=shard_size), ClipNorm(0.3)])
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader(), window=4, edit=clip_norm(0.3)))
+    assert len(trainer.model.first.weight.to_local()) in ((7,) if shard_size == 1 else (3, 4))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reshard", [True, False])
+def test_blocks_by_class_around_a_tied_weight(reshard):
+    trainer = quiet(Net(), packs=[FSDP(nn.Linear, reshard_after_forward=reshard)])
+    kinds = set()
+    trainer.on("pre_backward", lambda event: kinds.add(type(event.model.head.weight).__name__))
+    trainer.fit(loader(), loader())
+    assert kinds == {"DTensor" if reshard else "Parameter"}
+    assert_same(trainer, plain_loop(Net(), loader(), window=2))
+
+
+def test_what_cannot_be_sharded_is_refused():
+    with pytest.raises(ConfigError, match="does not divide the 1 ranks"):
+        quiet(Net(), packs=[FSDP(shard_size=2)])
+    with pytest.raises(ConfigError, match=r"needs a CUDA device. On the CPU, use FSDP\(\)"):
+        quiet(Net(), packs=[FairScale("fsdp")], device="cpu")
+    with pytest.raises(ConfigError, match="Did you mean 'sddp'"):
+        FairScale("sdp")

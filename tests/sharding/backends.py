@@ -1,0 +1,77 @@
+"""Every backend by name, and what it takes to run fairscale's FSDP without a GPU."""
+
+import contextlib
+import importlib.util
+from unittest import mock
+
+import pytest
+import torch
+
+import evtrain
+from evtrain_plugins import FSDP, DeepSpeed
+
+BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
+VARIANTS = {
+    "fsdp-offload": lambda: FSDP(offload=True, reshard_after_forward=False),
+    "zero2-offload": lambda: DeepSpeed(2, offload_optimizer=True),
+    "zero3-offload": lambda: DeepSpeed(3, offload_optimizer=True, offload_parameters=True),
+    # By default, parameters as small as the tests' stay gathered.
+    "zero3": lambda: DeepSpeed(
+        3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
+    ),
+}
+WITH_OFFLOAD = [*BACKENDS, "fsdp-offload", "zero2-offload", "zero3-offload"]
+
+
+def each(names):
+    """Parametrise by backend, skipping those whose library an offline host lacks."""
+
+    def marks(name):
+        library = {"ddp": "torch", "fsd": "torch", "zer": "deepspeed"}.get(name[:3], "fairscale")
+        return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+    return pytest.mark.parametrize("backend", [pytest.param(n, marks=marks(n)) for n in names])
+
+
+class Stream:
+    """On the CPU, work is done when its call returns."""
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+@contextlib.contextmanager
+def cuda_stand_ins():
+    from fairscale.internal import reduce_scatter_bucketer
+    from fairscale.nn.data_parallel import FullyShardedDataParallel
+    from fairscale.nn.data_parallel import fully_sharded_data_parallel as module
+
+    stream, set_up = Stream(), FullyShardedDataParallel._setup_streams
+
+    def set_up_streams(self):
+        set_up(self)
+        self._streams.update(dict.fromkeys(["fp32_to_fp16", "all_gather", "post_backward"], stream))
+
+    with (
+        mock.patch("evtrain_plugins.fairscale.has_cuda", return_value=True),
+        mock.patch.object(module, "enable_nccl_base_collectives", False),
+        mock.patch.object(reduce_scatter_bucketer, "enable_nccl_base_collectives", False),
+        mock.patch.object(FullyShardedDataParallel, "_setup_streams", set_up_streams),
+        mock.patch.object(torch.cuda, "current_stream", return_value=stream),
+        mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),
+        mock.patch.object(torch.cuda, "synchronize"),
+        mock.patch.object(torch.Tensor, "record_stream"),
+        mock.patch.object(torch.Tensor, "cuda", lambda self, *_: self),
+    ):
+        yield
+
+
+def pack(backend):
+    if backend == "fairscale-fsdp" and evtrain.world().device.type == "cpu":
+        from tests.pool import cleanups
+
+        cleanups.enter_context(cuda_stand_ins())
+    return VARIANTS[backend]() if backend in VARIANTS else backend

@@ -1,0 +1,131 @@
+"""Models that are never whole on a rank, and the blocks that they are divided into."""
+
+import pytest
+import torch
+from safetensors.torch import save_model
+from torch import nn
+
+import evtrain
+from evtrain import ConfigError
+from evtrain.sharding import find_blocks
+from evtrain_plugins import FSDP, DeepSpeed, Pretrained
+from tests.helpers import Block, Net, assert_same, loader, plain_loop, quiet, weights
+from tests.sharding.backends import BACKENDS, each, pack
+
+
+def on_meta(build=Net):
+    with torch.device("meta"):
+        return build()
+
+
+@pytest.mark.device
+@pytest.mark.ranks(2)
+@each(BACKENDS)
+def test_a_meta_model_gets_the_same_weights_under_every_backend(backend):
+    start = weights(quiet(on_meta()))
+    assert not torch.equal(start["blocks.0.inner.weight"], start["blocks.1.inner.weight"])
+    trainer = quiet(on_meta(lambda: Net(seed=evtrain.world().rank)), packs=[pack(backend)])
+    assert_same(trainer, start, tolerance=0)
+    trainer.fit(loader())
+    (expected := Net()).load_state_dict(start)
+    assert_same(trainer, plain_loop(expected, loader(), window=2))
+
+
+@pytest.mark.ranks(2)
+@each(["fsdp", "zero3", "fairscale-fsdp"])
+def test_only_one_block_is_whole_at_a_time(backend):
+    model = on_meta(lambda: nn.Sequential(*(Block() for _ in range(4))))
+    trainer, whole = quiet(model, packs=[pack(backend)]), []
+
+    @trainer.wrap("initialize")
+    def count(event, proceed):
+        pieces = [getattr(p, "_local_tensor", p) for p in model.parameters() if not p.is_meta]
+        whole.append(sum(piece.shape == (7, 7) for piece in pieces))
+        proceed()
+
+    trainer.full_state_dict()
+    assert whole == [1] * 4
+
+
+@pytest.mark.ranks(2)
+@each(["ddp", "fsdp", "zero3"])
+def test_pretrained_weights_fill_a_meta_model(backend, tmp_path):
+    if evtrain.world().rank == 0:
+        save_model(Net(seed=5), tmp_path / "model.safetensors")
+    evtrain.world().barrier()
+    trainer = quiet(on_meta(), packs=[pack(backend), Pretrained(tmp_path)])
+    assert_same(trainer, Net(seed=5), tolerance=0)
+
+
+def test_pretrained_refuses_what_it_cannot_fill(tmp_path):
+    def other_head():
+        model = Net()
+        model.head = nn.Linear(7, 2)
+        return model
+
+    save_model(Net(seed=5), path := tmp_path / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"has no head.weight of shape \[2, 7\]"):
+        quiet(on_meta(other_head), packs=[Pretrained(path)])
+    state = weights(quiet(on_meta(other_head), packs=[Pretrained(path, fresh=["head"])]))
+    assert torch.equal(state["first.bias"], Net(seed=5).first.bias)
+    with pytest.raises(ConfigError, match="on the meta device"):
+        quiet(Net(), packs=[Pretrained(path)])
+    path.write_bytes(b"not tensors")
+    with pytest.raises(ConfigError, match="Cannot read"):
+        quiet(on_meta(), packs=[Pretrained(path)])
+
+
+@pytest.mark.hub
+@pytest.mark.ranks(2)
+def test_a_transformers_model_loads_shard_by_shard():
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    name, sharding = "distilbert/distilgpt2", FSDP()
+    with sharding.init_context():
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    path = hf_hub_download(name, "model.safetensors")
+    trainer = quiet(model, packs=[sharding, Pretrained(path)])
+    assert_same(trainer, AutoModelForCausalLM.from_pretrained(name), tolerance=0)
+
+
+def test_a_meta_tensor_that_nothing_initialises_is_refused():
+    def build():
+        model = Net()
+        model.head.register_buffer("positions", torch.arange(3))
+        return model
+
+    with pytest.raises(ConfigError, match=r"head\.positions was built on the meta device"):
+        quiet(on_meta(build)).fit(loader())
+
+
+@pytest.mark.ranks(2)
+@each(["zero3"])
+def test_a_model_built_inside_zero_init_keeps_its_constructors_weights(backend):
+    sharding = DeepSpeed(3)
+    with sharding.init_context():
+        model = Net()
+    assert model.first.weight.numel() == 0
+
+    def one_group(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    trainer = quiet(model, optimizer=one_group(model), packs=[sharding])
+    trainer.fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader(), window=2, optimizer=one_group))
+
+
+def test_blocks_by_default_by_class_and_by_test():
+    model = Net()
+    assert find_blocks(model) == find_blocks(model, Block) == list(model.blocks)
+    assert find_blocks(model, lambda module: module is model.head) == [model.head]
+    nested = find_blocks(model, [Block, nn.Linear], untied=True)
+    assert nested[1:3] == [model.blocks[0].inner, model.blocks[0]]
+    assert model.mix not in nested
+    with pytest.raises(ConfigError, match="No submodule"):
+        find_blocks(model, nn.Conv1d)
+
+
+def test_lists_that_are_never_called_are_no_blocks():
+    model = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
+    assert find_blocks(model) == [block for pair in model for block in pair]
