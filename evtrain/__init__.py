@@ -2,6 +2,7 @@
 
 from evtrain import concerns, events, signals
 from evtrain.bus import Handle, Signal, Stage, on, replace, veto, wrap
+from evtrain.checkpoint.values import ByShard
 from evtrain.checks import needs_closure
 from evtrain.data.batches import map_tensors
 from evtrain.data.marks import per_rank, split
@@ -16,6 +17,7 @@ from evtrain.trainer import Trainer
 __all__ = [
     "DEFAULT_PACKS",
     "Bundle",
+    "ByShard",
     "CheckpointError",
     "ConfigError",
     "Event",

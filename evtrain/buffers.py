@@ -24,7 +24,7 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
     ]
 
 
-def _writable(buffer: Tensor) -> bool:
+def writable(buffer: Tensor) -> bool:
     """Sparse and expanded buffers, such as a graph or a row of positions, are constants."""
     if is_lazy(buffer) or buffer.layout != torch.strided:
         return False
@@ -48,7 +48,7 @@ class Snapshot:
             for (m, _, _), b in zip(self._slots, self._held, strict=True)
             if b is not None and is_lazy(b)
         ]
-        self._originals = [b for b in self._held if b is not None and _writable(b)]
+        self._originals = [b for b in self._held if b is not None and writable(b)]
         outline: list[object] = [(b.shape, b.dtype, b.device) for b in self._originals]
         with torch.no_grad():
             if outline != self._outline:
@@ -77,7 +77,7 @@ def share_buffers(slots: list[Slot], world: World, source: int) -> None:
     """Give every rank the `source` rank's persistent buffers, in one broadcast per device."""
     by_device = defaultdict(list)
     for module, name, persistent in slots:
-        if persistent and (buffer := module._buffers[name]) is not None and _writable(buffer):
+        if persistent and (buffer := module._buffers[name]) is not None and writable(buffer):
             by_device[buffer.device].append(buffer)
     for buffers in by_device.values():
         # Widest first, so that every piece of the bytes is aligned for its dtype.

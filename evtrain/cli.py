@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from evtrain import demo
+from evtrain.checkpoint import command as checkpoint
 from evtrain.errors import CheckpointError, ConfigError
 from evtrain.text import printable
 
@@ -13,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="evtrain", description="An event-driven PyTorch trainer.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.add_command(commands)
+    checkpoint.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options) or 0)

@@ -13,6 +13,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint that cannot be written or read. The message names the cause and the remedy."""
 
 
+class DataPositionError(CheckpointError):
+    """A sound checkpoint whose place in the data cannot be found in this run's."""
+
+
 class NonFiniteError(FloatingPointError):
     """Too many windows in a row had NaN or infinite gradients."""
 

@@ -30,6 +30,7 @@ class _Pass:
     feed: Feed
     fn: LossFunction
     predicting: bool
+    validating: bool = False
     outputs: list[Any] = field(default_factory=list)
     logged_at_the_end: dict[str, float] = field(default_factory=dict)
 
@@ -43,6 +44,10 @@ class Evaluation:
         self._passes: list[_Pass] = []  # a handler may evaluate inside an evaluation
         self._feed: Feed | None = None
 
+    @property
+    def running(self) -> bool:
+        return bool(self._passes)
+
     def feed(self, data: Iterable[Any]) -> Feed:
         """The last feed is kept, and with it any persistent workers."""
         self._trainer.world.exchange("evaluate() or predict()", None)
@@ -50,9 +55,11 @@ class Evaluation:
             self._feed = Feed(data, self._trainer.world, evaluating=True)
         return self._feed
 
-    def evaluate(self, feed: Feed, fn: LossFunction) -> tuple[dict[str, float], dict[str, float]]:
+    def evaluate(
+        self, feed: Feed, fn: LossFunction, validating: bool = True
+    ) -> tuple[dict[str, float], dict[str, float]]:
         """The means by their own names, and all that `on_metrics` was given."""
-        work = _Pass(feed, fn, predicting=False)
+        work = _Pass(feed, fn, predicting=False, validating=validating)
         metrics = self._run(work).metrics
         published = work.logged_at_the_end | {f"val/{name}": v for name, v in metrics.items()}
         self._runtime.reporter.publish(published)
@@ -85,7 +92,7 @@ class Evaluation:
     def _run(self, work: _Pass) -> EvalEvent:
         trainer = self._trainer
         self._runtime.prepare()
-        event = EvalEvent(trainer, *trainer.state.moment, work.predicting, {})
+        event = EvalEvent(trainer, *trainer.state.moment, work.predicting, work.validating, {})
         self._passes.append(work)
         try:
             with _in_eval_mode(trainer.model), torch.no_grad():

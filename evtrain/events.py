@@ -1,7 +1,7 @@
 """What handlers receive. Fields are fixed, so a misspelt one is an error."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor, nn
@@ -63,6 +63,7 @@ class FitEvent(Event):
     steps: int | None
     steps_per_epoch: int | None
     data: Iterable[Any]
+    validates: bool
 
     @property
     def last_step(self) -> int | None:
@@ -206,9 +207,13 @@ class NormEvent(Event):
 
 @dataclass(slots=True, eq=False)
 class EvalEvent(Event):
-    """A pass over data without gradients. `metrics` is filled at its end, unless `predicting`."""
+    """A pass over data without gradients. `metrics` is filled at its end, unless `predicting`.
+
+    It is `validating` if `fit` began it.
+    """
 
     predicting: bool
+    validating: bool
     metrics: dict[str, float]
 
     @property
@@ -238,6 +243,40 @@ class MetricsEvent(Event):
             return None
         recent = {name: value for name, value in self.metrics.items() if self._ages[name] < every}
         return type(self)(self.trainer, self.step, self.epoch, recent) if recent else None
+
+
+@dataclass(slots=True, eq=False)
+class TurnEvent(Event):
+    """A moment with no window or validation under way. Filters count finished steps."""
+
+    in_fit: bool
+
+    @property
+    def count(self) -> int:
+        return self.step
+
+
+class CheckpointValues(dict[Any, Any]):
+    """What handlers store. Rank 0's is kept for all; each rank's `per_rank` is kept for itself."""
+
+    def __init__(self, *values: Any) -> None:
+        super().__init__(*values)
+        self.per_rank: dict[Any, Any] = {}
+
+
+@dataclass(slots=True, eq=False)
+class CheckpointEvent(Event):
+    """A checkpoint at `path`, being saved or loaded. `metrics` are noted in its manifest."""
+
+    path: str
+    checkpoint: CheckpointValues
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    wait: bool = True
+    then: Callable[[], None] | None = None
+
+    @property
+    def count(self) -> int:
+        return self.step
 
 
 @dataclass(slots=True, eq=False)

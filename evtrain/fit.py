@@ -44,10 +44,12 @@ class Fit:
 
     def run(self) -> None:
         runtime, state, feed = self._runtime, self._state, self._feed
+        runtime.emit_turn(signals.pre_train, in_fit=True)
+        runtime.take_up_data(feed)
         self._emit_fit(signals.on_fit_start)
         if self._epochs is None and self._steps is None:
             self._epochs = state.epoch + 1
-        first_step = state.step
+        first_step, settled = state.step, state.moment
         self._say_if_met()
         while True:
             if (
@@ -58,6 +60,9 @@ class Fit:
                 self._validate()
             if feed.finished:
                 self._end_epoch()
+            if state.moment != settled:
+                settled = state.moment
+                runtime.emit_turn(signals.between_steps, in_fit=True)
             if self._limit_met() or self._should_stop():
                 break
             if not feed.in_epoch:
@@ -72,6 +77,7 @@ class Fit:
         runtime.layout.drop_gradients()
         self._emit_fit(signals.on_fit_end)
         runtime.reporter.publish(runtime.reporter.flush())
+        runtime.checkpoints.wait()
         self._agree_to_stop()
 
     def _feed_for(self, data: Iterable[Any], last: Feed | None) -> Feed:
@@ -168,7 +174,15 @@ class Fit:
         if epochs is None and self._steps is None:
             epochs = self._state.epoch + 1
         per_epoch = None if length is None else math.ceil(length / batches_per_step)
-        event = FitEvent(trainer, *self._state.moment, epochs, self._steps, per_epoch, source.data)
+        event = FitEvent(
+            trainer,
+            *self._state.moment,
+            epochs,
+            self._steps,
+            per_epoch,
+            source.data,
+            bool(self._val),
+        )
         trainer.bus.plan.emit[signal](event)
 
     def _say_if_met(self) -> None:

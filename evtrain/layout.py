@@ -58,10 +58,12 @@ class Shard:
             return False
         return value.shape == self.held.shape
 
-    def blank_state(self) -> Tensor:
-        """Zeros for such a state, in the form that the optimizer expects."""
+    def state_from(self, piece: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A gradient or such a state, in the form that the optimizer expects, from its piece."""
         assert self.held is not None
-        return torch.zeros_like(self.held)
+        state = torch.zeros_like(self.held, dtype=dtype)
+        self.part(state).copy_(piece)
+        return state
 
 
 class Layout:

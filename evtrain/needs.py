@@ -19,7 +19,7 @@ METRICS = 128  # someone listens to on_metrics
 LATE_GRADIENTS = 256  # a listener may run a backward pass of its own
 STOPS = 512  # a handler may call stop()
 
-_IN_A_STEP = signals.ALL[signals.ALL.index(signals.fetch) : signals.ALL.index(signals.on_epoch_end)]
+_IN_A_STEP = signals.ALL[signals.ALL.index(signals.fetch) : signals.ALL.index(signals.on_fit_end)]
 # Options that mark a handler as part of the machinery, and no user's.
 _MACHINERY = {"pure", "fillers", "fallback", "concern"}
 

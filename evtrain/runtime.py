@@ -8,6 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from evtrain import signals
 from evtrain.buffers import buffer_slots, share_buffers
+from evtrain.bus import Signal
+from evtrain.checkpoint.access import Checkpoints
 from evtrain.checks import check_optimizers
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer
@@ -20,6 +22,7 @@ from evtrain.events import (
     FetchEvent,
     NormEvent,
     PrepareEvent,
+    TurnEvent,
     UpdateEvent,
 )
 from evtrain.interrupts import Interrupts
@@ -56,10 +59,18 @@ class Runtime:
         self.evaluation = Evaluation(self)
         self._needs: Needs | None = None
         self._depth = 0
+        self.checkpoints = Checkpoints(self)
+        self.has_trained = False
+        self.first_trainable: dict[str, bool] = {}
+        self.warned: set[str] = set()
+        # A loaded place in the data, which waits for `fit` to bring the data.
+        self._stored_place: dict[str, Any] | None = None
+        self.fitting = False
         defaults: dict[Any, Callable[[Any], Any]] = {
             signals.prepare: self.place_model,
             signals.initialize: reset_module,
             signals.finish_gradients: self.finish_gradients,
+            signals.write_checkpoint: self.checkpoints.write,
             signals.fetch: self.read_data,
             signals.step: self.step.train,
             signals.micro_batch: self.step.forward_and_backward,
@@ -111,6 +122,7 @@ class Runtime:
         if not isinstance(layout, Layout):
             raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
         self.layout, self.prepared = layout, True
+        self.first_trainable = {n: layout.parameters[n].requires_grad for n in layout.names}
         for optimizer in trainer.optimizers:
             if optimizer.state and not isinstance(layout, ShardedLayout):
                 # Loading casts the state to its parameters' new device and dtype.
@@ -129,6 +141,31 @@ class Runtime:
         model = self.trainer.model
         if not model.training and not any(module.training for module in model.modules()):
             model.train()
+
+    def emit_turn(self, signal: Signal[TurnEvent], in_fit: bool) -> None:
+        trainer = self.trainer
+        self.has_trained = True
+        if self.checkpoints.writer.busy:
+            self.checkpoints.poll()
+        trainer.bus.plan.emit[signal](
+            TurnEvent(trainer, trainer.state.step, trainer.state.epoch, in_fit)
+        )
+
+    def data_place(self) -> dict[str, Any] | None:
+        return self._stored_place or (self.feed.state_dict() if self.feed else None)
+
+    def resume_data(self, place: dict[str, Any] | None) -> None:
+        """After a load. With no place, the epoch begins again."""
+        self._stored_place = place
+        if self.feed is not None:
+            self.feed.end()
+            if self.fitting:
+                self.take_up_data(self.feed)
+
+    def take_up_data(self, feed: Feed) -> None:
+        if self._stored_place is not None:
+            feed.load_state_dict(self._stored_place, self.trainer.state.epoch)
+            self._stored_place = None
 
     def agreed_veto(self, reason: str | None) -> str | None:
         if self.trainer.world.size == 1:
@@ -156,6 +193,10 @@ class Runtime:
 
     def _announce(self, error: BaseException) -> None:
         event = ExceptionEvent(self.trainer, *self.trainer.state.moment, error)
+        try:
+            self.checkpoints.writer.wait()
+        except Exception as second:
+            error.add_note(f"evtrain: the last checkpoint also failed: {second}")
         try:
             listeners = self.trainer.bus.plan.handlers(signals.on_exception)
         except ConfigError:  # the plan itself is at fault

@@ -6,6 +6,7 @@ from evtrain.bus import Point, Signal, Stage
 from evtrain.events import (
     BackwardEvent,
     BatchEvent,
+    CheckpointEvent,
     EpochEvent,
     EvalEvent,
     ExceptionEvent,
@@ -16,11 +17,13 @@ from evtrain.events import (
     NormEvent,
     PrepareEvent,
     StepEvent,
+    TurnEvent,
     UpdateEvent,
 )
 
 prepare = Stage("prepare", PrepareEvent, result="layout")
 initialize = Stage("initialize", InitializeEvent, depth=1)
+pre_train = Signal("pre_train", TurnEvent)
 on_fit_start = Signal("on_fit_start", FitEvent)
 on_epoch_start = Signal("on_epoch_start", EpochEvent, depth=1)
 fetch = Stage("fetch", FetchEvent, result="batches", depth=2)
@@ -40,12 +43,16 @@ post_optimizer_step = Signal("post_optimizer_step", UpdateEvent, depth=3)
 on_skip = Signal("on_skip", StepEvent, depth=2)
 post_step = Signal("post_step", StepEvent, depth=2)
 on_epoch_end = Signal("on_epoch_end", EpochEvent, depth=1)
+between_steps = Signal("between_steps", TurnEvent, depth=1)
 on_fit_end = Signal("on_fit_end", FitEvent)
 evaluation = Stage("evaluation", EvalEvent)
 on_eval_start = Signal("on_eval_start", EvalEvent, depth=1)
 on_eval_batch = Signal("on_eval_batch", BatchEvent, depth=1)
 on_eval_end = Signal("on_eval_end", EvalEvent, depth=1)
 on_metrics = Signal("on_metrics", MetricsEvent)
+on_save = Signal("on_save", CheckpointEvent, vetoable=True)
+write_checkpoint = Stage("write_checkpoint", CheckpointEvent)
+on_load = Signal("on_load", CheckpointEvent)
 on_exception = Signal("on_exception", ExceptionEvent)
 
 ALL: tuple[Point[Any], ...] = tuple(p for p in list(globals().values()) if isinstance(p, Point))

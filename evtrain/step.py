@@ -38,6 +38,7 @@ class Step:
         self._slots: list[Any] = []
         self._undoable = False
         self._judging = True
+        self.under_way = False
 
     def __call__(
         self, window: Window, own: needs.Needs, use_up: Callable[[], None]
@@ -50,6 +51,7 @@ class Step:
         event = StepEvent(
             self._trainer, state.step, state.epoch, window.batches, window.weight, logged
         )
+        self.under_way = True
         try:
             plan.emit[signals.pre_step](event)
             event.reason = self._agreed(plan.judge[signals.pre_step](event), needs.STEP_VERDICT)
@@ -254,11 +256,11 @@ class Step:
 
     def _count(self, use_up: Callable[[], None]) -> None:
         self._runtime.interrupts.holding = True
-        self._undoable = False
+        self._undoable = self.under_way = False
         self._state.step += 1
         use_up()
 
     def _abandon(self) -> None:
-        self._runtime.interrupts.holding = False
+        self._runtime.interrupts.holding = self.under_way = False
         self._runtime.reporter.meter = Meter()
         self._undo()

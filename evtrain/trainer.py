@@ -125,7 +125,7 @@ class Trainer(Verbs):
         if fn is not None:
             check_function("fn", fn, "model", "batch")
         feed = evaluation.feed(data)
-        return self._runtime.guarded(evaluation.evaluate, feed, fn or self.loss)[0]
+        return self._runtime.guarded(evaluation.evaluate, feed, fn or self.loss, False)[0]
 
     def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
         """The model's output for each batch, in the data's order, on the CPU of every rank."""
@@ -134,6 +134,43 @@ class Trainer(Verbs):
             check_function("fn", fn, "model", "batch")
         feed = evaluation.feed(data)
         return self._runtime.guarded(evaluation.predict, feed, fn or plain_call(self.model))
+
+    def save(
+        self,
+        path: Any,
+        *,
+        wait: bool = True,
+        metrics: Mapping[str, float] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> bool:
+        """Write a checkpoint to a folder or URL, on all ranks. Returns False if it was vetoed.
+
+        It is durable on return, unless `wait` is false: it is then written in the background from
+        a snapshot. `metrics` go in its manifest, and `then` runs on rank 0 once it is whole.
+        """
+        return self._runtime.checkpoints.save(path, wait, metrics or {}, then)
+
+    def wait_for_save(self) -> None:
+        """Wait for a background save, and raise if it failed."""
+        self._runtime.checkpoints.wait()
+
+    def load(
+        self,
+        path: Any,
+        *,
+        weights_only: bool = False,
+        keep_schedule: bool = False,
+        restart_data: bool = False,
+    ) -> None:
+        """Go on from a checkpoint, or from the newest in a run's folder, on all ranks.
+
+        Args:
+            path: A folder or URL, written under any backend and by any number of ranks.
+            weights_only: Take the parameters and buffers, and nothing else.
+            keep_schedule: Keep this run's learning rates, other group settings and schedulers.
+            restart_data: Begin the epoch again.
+        """
+        self._runtime.checkpoints.load(path, weights_only, keep_schedule, restart_data)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""
@@ -226,7 +263,7 @@ class Trainer(Verbs):
         runtime.require_idle()
         fit = Fit(runtime, *arguments)
         runtime.enter_training()
-        runtime.stop_requested = False
+        runtime.stop_requested, runtime.fitting = False, True
         try:
             with runtime.interrupts.caught():
                 fit.run()
@@ -235,7 +272,7 @@ class Trainer(Verbs):
                 runtime.feed.interrupt(error)
             raise
         finally:
-            runtime.training = False
+            runtime.training = runtime.fitting = False
         return fit.terminated
 
     def _train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
@@ -244,6 +281,8 @@ class Trainer(Verbs):
         runtime.require_idle()
         runtime.enter_training()
         try:
+            if not runtime.has_trained:
+                runtime.emit_turn(signals.pre_train, in_fit=False)
             needs = runtime.needs()
             span = needs.metrics_span(self.state.step + 1)
             window = form_window(
@@ -252,6 +291,7 @@ class Trainer(Verbs):
             if not window.fetched:
                 raise ConfigError("train_step was given no batch. Pass a list of at least one.")
             logged = runtime.step(window, needs, lambda: None)
+            runtime.emit_turn(signals.between_steps, in_fit=False)
         finally:
             runtime.training = False
         return LazyMeans(logged) if world.size == 1 else means(logged, world)

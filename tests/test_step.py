@@ -98,10 +98,11 @@ def test_signals_come_in_the_documented_order():
     trainer.fit([rows(1)] * 3, [rows(1)])
     batch = "pre_backward post_backward"
     expected = f"""
-        on_fit_start on_epoch_start
+        pre_train on_fit_start on_epoch_start
         pre_step {batch} {batch} pre_optimizer_step post_optimizer_step post_step on_metrics
+        between_steps
         pre_step {batch} pre_optimizer_step on_skip post_step on_metrics
-        on_eval_start on_eval_batch on_eval_end on_metrics on_epoch_end on_fit_end
+        on_eval_start on_eval_batch on_eval_end on_metrics on_epoch_end between_steps on_fit_end
     """
     assert seen == expected.split()
 

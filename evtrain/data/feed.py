@@ -10,7 +10,7 @@ from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
 from evtrain.data.sources import Place, Source, samplers
 from evtrain.data.streams import Stream
-from evtrain.errors import CheckpointError, ConfigError
+from evtrain.errors import ConfigError, DataPositionError
 from evtrain.ranks import World
 
 _END = object()
@@ -147,7 +147,7 @@ class Feed:
             resized = isinstance(source, IndexedSource) and before and now and before != now
             if resized and position * before % now == 0:
                 return int(position * before // now)
-        raise CheckpointError(
+        raise DataPositionError(
             f"The checkpoint is {position} batches into data of {state['length']} batches of size "
             f"{before}, and this data has {source.length()} of size {now}. Pass the same data, or "
             "restart_data=True to begin the epoch again."

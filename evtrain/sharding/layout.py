@@ -167,10 +167,13 @@ class ShardedLayout(Layout):
 
     def write_gradient(self, name: str, value: Tensor) -> None:
         shard = self._shards[self.canonical[name]]
-        if shard.held is not None:
-            if shard.held.grad is None:
-                shard.held.grad = shard.blank_state()
-            shard.part(shard.held.grad).copy_(shard.cut(value.to_dense()))
+        if shard.held is None:
+            return
+        piece = shard.cut(value.to_dense())
+        if shard.held.grad is None:
+            shard.held.grad = shard.state_from(piece)
+        else:  # in place, since the model's own `p.grad` may be a view of it
+            shard.part(shard.held.grad).copy_(piece)
 
     def drop_gradients(self) -> None:
         super().drop_gradients()

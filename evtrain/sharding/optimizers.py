@@ -164,6 +164,5 @@ def adopt_state(optimizer: Optimizer, shard: Shard, whole: dict[str, Any]) -> No
     state = optimizer.state[shard.held] = dict(whole)
     for key, value in whole.items():
         if source.mirrors(key, value):
-            state[key] = shard.blank_state()
-            if not value.is_meta:
-                shard.part(state[key]).copy_(shard.cut(value))
+            # A model on the meta device has state there too, which means zeros.
+            state[key] = shard.state_from(torch.zeros(()) if value.is_meta else shard.cut(value))

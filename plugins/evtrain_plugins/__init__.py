@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from evtrain_plugins.checkpoint import Checkpoint as Checkpoint
     from evtrain_plugins.clip import ClipNorm as ClipNorm
     from evtrain_plugins.clip import ClipValue as ClipValue
     from evtrain_plugins.ddp import DDP as DDP
@@ -30,6 +31,7 @@ _MODULES = {
     "FSDP": "fsdp",
     "Pretrained": "pretrained",
     "ActivationCheckpointing": "recompute",
+    "Checkpoint": "checkpoint",
 }
 __all__ = list(_MODULES)
 

@@ -24,6 +24,12 @@ class NonFinite(Pack):
         self.limit = limit
         self._run = 0
 
+    def state_dict(self) -> dict[str, int]:
+        return {"run": self._run}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._run = state["run"]
+
     @veto("pre_optimizer_step", pure=True)
     def guard(self, event: UpdateEvent) -> str | None:
         norm = event.grad_norm

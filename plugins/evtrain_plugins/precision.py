@@ -85,6 +85,12 @@ class LossScaling(Pack):
     def declarations(self) -> list[object]:
         return [self.scale]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale.value, "good_updates": self._good_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale.value, self._good_updates = state["scale"], state["good_updates"]
+
     @wrap("micro_batch", concern=LossScale, fillers=True)
     def scale_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         event.loss_scale = self.scale.value

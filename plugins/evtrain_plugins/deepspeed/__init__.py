@@ -29,6 +29,8 @@ from evtrain_plugins.deepspeed.config import Config
 if TYPE_CHECKING:
     from evtrain_plugins.deepspeed.engine import EngineLayout
 
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
 
 class DeepSpeed(Pack):
     """Shard optimizer state (stage 1), gradients too (2), or parameters too (3).
@@ -158,6 +160,13 @@ class _EngineLossScale(Pack):
 
     def declarations(self) -> list[object]:
         return [self._scale] if self._declares else []
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = vars(self._owner.engine.optimizer.loss_scaler)
+        return {key: scaler[key] for key in _SCALER_STATE if key in scaler}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._owner.engine.optimizer.loss_scaler).update(state)
 
     @veto("pre_optimizer_step", pure=True, before="nonfinite")
     def catch_overflow(self, event: UpdateEvent) -> str | None:

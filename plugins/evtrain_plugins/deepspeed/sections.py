@@ -34,8 +34,8 @@ def add_optimizer(config: Config, trainer: Trainer) -> None:
         return
     if config.given["optimizer"].get("params", {}).get("lr") == "auto":
         raise ConfigError(
-            f'{config} has optimizer.params.lr = "auto", and the trainer has no optimizer to take it '
-            "from. Write the rate there, or pass an optimizer."
+            f'{config} has optimizer.params.lr = "auto", and the trainer has no optimizer to take '
+            "it from. Write the rate there, or pass an optimizer."
         )
     if factory is torch.optim.AdamW and not config.values["optimizer"].get("params", {}).get(
         "torch_adam"

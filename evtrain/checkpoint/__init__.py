@@ -1,0 +1,1 @@
+"""One checkpoint format for every backend. docs/checkpoints.md describes it."""

@@ -1,0 +1,101 @@
+"""The manifest: written last, it makes a folder a checkpoint, and vouches for its files."""
+
+import contextlib
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from evtrain.checkpoint.lock import LOCK, Lock
+from evtrain.checkpoint.storage import Folder
+from evtrain.errors import CheckpointError
+
+NAME = "evtrain-checkpoint.json"
+VERSION = 1
+MOST_BYTES = 4 * 2**20
+# A save has a token of its own, so that it never writes over the files of the one before.
+DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.(json|safetensors)")
+Manifest = dict[str, Any]
+
+
+@contextlib.contextmanager
+def reading(folder: Folder) -> Iterator[None]:
+    """Whatever goes wrong inside is the checkpoint's fault."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {folder}: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise damaged(folder, f"its contents make no sense ({error!r})") from error
+
+
+def damaged(folder: Folder, fault: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint {folder} is damaged: {fault}. Use an earlier one.")
+
+
+def _checksum(contents: Manifest) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+def write(folder: Folder, contents: Manifest) -> None:
+    document = {"version": VERSION, "crc32": _checksum(contents), "contents": contents}
+    with folder.replacing(NAME) as file:
+        file.write(json.dumps(document, indent=1).encode())
+
+
+def read(folder: Folder) -> Manifest:
+    """The manifest's contents, once it is known to be sound and its files to be all there."""
+    with reading(folder):
+        sizes = folder.listing()
+        if NAME not in sizes:
+            raise CheckpointError(
+                f"{folder} is no whole checkpoint: it has no {NAME}. Check the path."
+            )
+        if sizes[NAME] > MOST_BYTES:
+            raise damaged(folder, f"{NAME} is over {MOST_BYTES >> 20} MiB")
+        try:
+            document = json.loads(folder.read(NAME))
+        except ValueError:
+            raise damaged(folder, f"{NAME} is not JSON") from None
+        if document["version"] != VERSION:
+            raise CheckpointError(
+                f"{folder} has format version {document['version']!r}, and this evtrain reads "
+                f"version {VERSION}. Upgrade evtrain."
+            )
+        contents: Manifest = document["contents"]
+        if document["crc32"] != _checksum(contents):
+            raise damaged(folder, f"{NAME} fails its checksum")
+        for file in (file for rank in contents["ranks"] for file in rank.values()):
+            name = file["name"]
+            if not DATA_FILE.fullmatch(name):
+                raise damaged(folder, f"{NAME} points to {name!r}, which is not a file of its own")
+            if name not in sizes:
+                raise damaged(folder, f"{name} is missing")
+            if sizes[name] != file["bytes"]:
+                raise damaged(folder, f"{name} has {sizes[name]} bytes, not {file['bytes']}")
+        return contents
+
+
+def is_unfinished(folder: Folder) -> bool:
+    """Whether a save, or a removal, began here and did not end."""
+    names = folder.listing()
+    return NAME not in names and (LOCK in names or not names)
+
+
+def remove_data(folder: Folder, keep: set[str]) -> None:
+    """Remove the data files that evtrain wrote here, except those in `keep`."""
+    for name in folder.listing():
+        if name not in keep and (DATA_FILE.fullmatch(name) or name == f"{NAME}.draft"):
+            folder.remove(name)
+
+
+def remove(folder: Folder) -> None:
+    """Remove a checkpoint, and nothing that someone else has put beside it."""
+    lock = Lock(folder)
+    try:
+        folder.remove(NAME)
+        remove_data(folder, keep=set())
+    finally:
+        lock.release()
+    folder.remove_if_empty()

@@ -1,0 +1,34 @@
+"""A run's folder: checkpoints named by their number and step, such as 0012-step-6000."""
+
+import re
+from typing import NamedTuple
+
+from evtrain.checkpoint import manifest
+from evtrain.checkpoint.storage import Folder
+
+_NAME = re.compile(r"([0-9]{4,})-step-([0-9]+)")
+
+
+class Saved(NamedTuple):
+    """The number counts saves, so that a run which was rolled back still knows its newest."""
+
+    number: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"{self.number:04d}-step-{self.step}"
+
+
+def saved_in(run: Folder) -> list[Saved]:
+    """Oldest first, whether they are sound or not."""
+    with manifest.reading(run):
+        matches = filter(None, map(_NAME.fullmatch, run.listing()))
+        return sorted(Saved(int(match[1]), int(match[2])) for match in matches)
+
+
+def find(folder: Folder) -> Folder:
+    """The folder itself, or the newest finished checkpoint in it, if it is a run's."""
+    for saved in reversed(saved_in(folder)):
+        if not manifest.is_unfinished(folder / str(saved)):
+            return folder / str(saved)
+    return folder

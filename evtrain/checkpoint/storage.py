@@ -1,0 +1,98 @@
+"""A folder on a disk or behind an fsspec URL, with durable writes."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Iterator
+from typing import IO, Any
+
+from evtrain.errors import CheckpointError
+
+
+class Folder:
+    """Files are given by their bare names."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        import fsspec  # slow to import
+        from fsspec.implementations.local import LocalFileSystem
+
+        self.location = os.fspath(location).rstrip("/") or "/"
+        if not os.fspath(location):
+            raise CheckpointError("The checkpoint's path is empty. Give a folder or a URL.")
+        try:
+            self.system, self._root = fsspec.url_to_fs(self.location)
+        except (ImportError, ValueError) as error:
+            raise CheckpointError(f"Cannot reach {self.location}: {error}") from None
+        self.is_local = isinstance(self.system, LocalFileSystem)
+
+    def __str__(self) -> str:
+        return self.location
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(posixpath.join(self.location, name))
+
+    def path(self, name: str = "") -> str:
+        return str(posixpath.join(self._root, name) if name else self._root)
+
+    def listing(self) -> dict[str, int]:
+        """The size of each entry by name. A missing folder has none."""
+        self.system.invalidate_cache()
+        try:
+            entries = self.system.ls(self._root, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {posixpath.basename(e["name"].rstrip("/")): e.get("size") or 0 for e in entries}
+
+    def make(self) -> None:
+        """An object store has no folders, and its buckets are not ours to create."""
+        if self.is_local and not os.path.isdir(self._root):  # noqa: PTH112
+            self.system.makedirs(self._root, exist_ok=True)
+            _sync_folder(posixpath.dirname(self._root))
+
+    def open(self, name: str) -> Any:
+        return self.system.open(
+            self.path(name), "rb", **({} if self.is_local else {"cache_type": "none"})
+        )
+
+    def read(self, name: str) -> bytes:
+        self.system.invalidate_cache()
+        return bytes(self.system.cat_file(self.path(name)))
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """A new file, which is on the disk once the context has ended."""
+        with self.system.open(self.path(name), "wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        if self.is_local:
+            _sync_folder(self._root)
+
+    @contextlib.contextmanager
+    def replacing(self, name: str) -> Iterator[IO[bytes]]:
+        """The same, and readers see the old file or the new one, never a part."""
+        # An object appears only when its upload is complete.
+        draft = f"{name}.draft" if self.is_local else name
+        with self.writing(draft) as file:
+            yield file
+        if self.is_local:
+            os.replace(self.path(draft), self.path(name))  # noqa: PTH105
+            _sync_folder(self._root)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.system.rm_file(self.path(name))
+
+    def remove_if_empty(self) -> None:
+        if self.is_local and not self.listing():
+            with contextlib.suppress(FileNotFoundError):
+                self.system.rmdir(self._root)
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,184 @@
+"""Writing a checkpoint: each rank its own two files, then rank 0 the manifest."""
+
+import functools
+import json
+import secrets
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from evtrain.checkpoint import manifest
+from evtrain.checkpoint.lock import Lock
+from evtrain.checkpoint.storage import Folder
+from evtrain.checkpoint.tensors import Outline, write_tensors
+from evtrain.errors import CheckpointError
+from evtrain.ranks import World
+
+
+@dataclass
+class Share:
+    """What this rank writes."""
+
+    summary: dict[str, Any]  # for the manifest
+    document: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    # For the tensors that are pieces of a larger one: where in it each begins.
+    starts: dict[str, int] = field(default_factory=dict)
+
+
+@functools.cache
+def _writers_group(world: World) -> Any:
+    """Writers run beside training, whose groups they must not touch."""
+    return dist.new_group(backend="gloo")
+
+
+class Writer:
+    """Writes one checkpoint at a time. All ranks reach the same verdict on it."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._buffers: dict[str, Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether a background write has yet to be waited for."""
+        return self._thread is not None
+
+    @property
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._thread is None or not self._thread.is_alive()
+
+    def write(
+        self, folder: Folder, share: Share, background: bool, then: Callable[[], None]
+    ) -> None:
+        """`then` runs on rank 0, once the checkpoint is whole."""
+        self._group = _writers_group(self._world) if self._world.size > 1 else None
+        if not background:
+            self._write(folder, share, then)
+            return
+        self._snapshot(share)
+
+        def work() -> None:
+            try:
+                self._write(folder, share, then)
+            except BaseException as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=work, name="evtrain-checkpoint")
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Wait for the background write, and raise if it failed."""
+        if self._thread is not None:
+            self._thread.join()
+        error, self._error, self._thread = self._error, None, None
+        if error is not None:
+            raise error
+
+    def _snapshot(self, share: Share) -> None:
+        """Copy into buffers that are kept, since fresh memory costs more than the copy."""
+        buffers = {}
+        for key, tensor in share.tensors.items():
+            buffer = self._buffers.pop(key, None)
+            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                buffer = torch.empty(
+                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+                )
+            buffers[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        for device in {tensor.device for tensor in share.tensors.values() if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        share.tensors = self._buffers = buffers
+
+    def _write(self, folder: Folder, share: Share, then: Callable[[], None]) -> None:
+        leads, locks = self._world.rank == 0, []
+
+        def begin() -> str:
+            locks.append(Lock(folder))
+            return secrets.token_hex(4)
+
+        committed = False
+
+        def commit() -> None:
+            nonlocal committed
+            _require_visible(folder, ranks)
+            locks[0].check()
+            committed = True
+            manifest.write(folder, {**share.summary, "ranks": ranks})
+            manifest.remove_data(folder, {file["name"] for rank in ranks for file in rank.values()})
+            locks.pop().release()
+            then()
+
+        token = None
+        try:
+            token = self._on_all(folder, begin if leads else None)[0]
+            stem = f"rank-{self._world.rank}.{token}"
+            ranks = self._on_all(folder, lambda: _write_files(folder, stem, share))
+            self._on_all(folder, commit if leads else None)
+        finally:
+            for lock in locks:
+                if not committed:  # give the space back
+                    manifest.remove_data(
+                        folder, {n for n in folder.listing() if f".{token}." not in n}
+                    )
+                lock.release()
+                folder.remove_if_empty()
+
+    def _on_all(self, folder: Folder, work: Callable[[], Any] | None) -> list[Any]:
+        """Each rank's result. If any rank failed, all raise."""
+        result, failure = None, None
+        try:
+            result = work and work()
+        except Exception as error:
+            failure = error
+        reports: list[Any] = [
+            (result, failure and (isinstance(failure, CheckpointError), str(failure)))
+        ]
+        if self._group is not None:
+            own, reports = reports[0], [None] * self._world.size
+            dist.all_gather_object(reports, own, self._group)
+        for rank, (_, report) in enumerate(reports):
+            if report:
+                is_explained, message = report
+                general = (
+                    f"Rank {rank} could not write {folder}: {message}. Earlier checkpoints are "
+                    "untouched. Make room, or choose another folder."
+                )
+                raise CheckpointError(message if is_explained else general) from failure
+        return [result for result, _ in reports]
+
+
+def _write_files(folder: Folder, stem: str, share: Share) -> dict[str, Any]:
+    folder.make()
+    outlines = {
+        key: Outline(tensor.dtype, tuple(tensor.shape)) for key, tensor in share.tensors.items()
+    }
+    with folder.writing(f"{stem}.safetensors") as file:
+        tensor_file, entries = write_tensors(file, outlines, share.tensors.__getitem__)
+    for key, start in share.starts.items():
+        entries[key]["start"] = start
+    text = json.dumps({**share.document, "tensors": entries}, allow_nan=False).encode()
+    with folder.writing(f"{stem}.json") as file:
+        file.write(text)
+    return {
+        "state": {"name": f"{stem}.json", "bytes": len(text), "crc32": zlib.crc32(text)},
+        "tensors": {"name": f"{stem}.safetensors", **tensor_file},
+    }
+
+
+def _require_visible(folder: Folder, ranks: list[dict[str, Any]]) -> None:
+    sizes = folder.listing()
+    for rank, files in enumerate(ranks):
+        if any(file["name"] not in sizes for file in files.values()):
+            raise CheckpointError(
+                f"Rank 0 cannot see the files that rank {rank} wrote to {folder}. Give a folder "
+                "that all machines share, or a URL."
+            )

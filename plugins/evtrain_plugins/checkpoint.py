@@ -1,0 +1,246 @@
+"""Checkpoints on a schedule, written in the background, and resumed from on start."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal
+
+from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
+from evtrain.checkpoint import manifest
+from evtrain.checkpoint.lock import Lock
+from evtrain.checkpoint.runs import Saved, saved_in
+from evtrain.checkpoint.storage import Folder
+from evtrain.errors import DataPositionError, require_count, unknown
+from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
+from evtrain.text import printable
+
+logger = logging.getLogger("evtrain")
+
+
+class Checkpoint(Pack):
+    """Save on a schedule, at the end of a fit and on SIGTERM, and resume from the newest.
+
+    Args:
+        dir: The run's folder: a path, or an fsspec URL.
+        every: Steps, or a `timedelta`, between saves. By default, after each epoch.
+        keep: How many of the newest to keep, or None for all.
+        best: A validation metric, such as "val/loss". Its best checkpoint is kept too.
+        mode: Whether that metric is best at its "min" or its "max".
+        keep_schedule: On resuming, keep this run's learning rates and schedulers.
+        restart_data: On resuming, begin the epoch again.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        every: int | timedelta | None = None,
+        keep: int | None = 3,
+        *,
+        best: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        keep_schedule: bool = False,
+        restart_data: bool = False,
+    ) -> None:
+        if every is not None and not isinstance(every, timedelta):
+            require_count("Checkpoint's every", every)
+        if keep is not None:
+            require_count("Checkpoint's keep", keep)
+        if mode not in ("min", "max"):
+            raise unknown("mode", mode, ["min", "max"])
+        self._run, self._every, self._keep = Folder(dir), every, keep
+        self._metric, self._sign = best, 1 if mode == "min" else -1
+        self._options = {"keep_schedule": keep_schedule, "restart_data": restart_data}
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self._run)!r})"
+
+    @property
+    def best(self) -> str | None:
+        """The path of the checkpoint with the best metric so far."""
+        best = self._best_of(self._sound())
+        return None if best is None else str(self._run / str(best))
+
+    @property
+    def latest(self) -> str | None:
+        """The path of the newest whole checkpoint."""
+        return next((str(self._run / str(saved)) for saved in reversed(self._sound())), None)
+
+    def setup(self, trainer: Trainer) -> None:
+        self._lock: Lock | None = None
+        self._started = self._rolled_back = False
+        self._rejected: set[Saved] = set()
+        self._scored: dict[str, float] = {}
+        self._best_score = math.inf
+
+    @on("on_load", pure=True)
+    def notice_rollback(self, event: CheckpointEvent) -> None:
+        self._rolled_back |= os.path.dirname(Folder(event.path).path()) == self._run.path()  # noqa: PTH120
+
+    @on("pre_train", pure=True)
+    def resume(self, event: TurnEvent) -> None:
+        trainer = event.trainer
+        if self._metric is not None and not event.in_fit:
+            raise ConfigError(f"{self!r} finds the best among fit()'s validations. Call fit().")
+        self._take_lock(trainer)
+        if not self._started and not self._rolled_back:
+            self._load_newest(trainer)
+        if not self._started:
+            scores = self._on_rank_zero(
+                trainer, lambda: list(map(self._score, self._sound().values()))
+            )
+            self._best_score = min(scores, default=math.inf)
+            self._saved_at = trainer.state.moment
+        self._started, self._saved_when = True, time.monotonic()
+        if not event.in_fit:
+            self._release()
+
+    @on("on_eval_end", pure=True)
+    def note_score(self, event: EvalEvent) -> None:
+        if self._metric is not None and event.validating:
+            metrics = {f"val/{name}": value for name, value in event.metrics.items()}
+            if self._metric not in metrics:
+                raise unknown("metric", self._metric, metrics, f"{self!r} keeps the best by it.")
+            self._scored = metrics
+
+    @on("on_fit_start", pure=True)
+    def require_validation(self, event: FitEvent) -> None:
+        if self._metric is not None and not event.validates:
+            raise ConfigError(f"{self!r} keeps the best by {self._metric!r}. Pass validation data.")
+
+    @on("between_steps", pure=True)
+    def save_if_due(self, event: TurnEvent) -> None:
+        trainer, every = event.trainer, self._every
+        if isinstance(every, timedelta):
+            due = trainer.world.any(time.monotonic() - self._saved_when >= every.total_seconds())
+        elif every is None:
+            due = event.epoch > self._saved_at[1]
+        else:
+            due = event.step % every == 0 and event.step != self._saved_at[0]
+        if not due and not self._improves():
+            self._scored = {}
+        elif event.in_fit:
+            self._save(trainer, wait=False)
+        else:
+            # A loop of the user's own has no end at which to wait, or to give the folder up.
+            self._take_lock(trainer)
+            try:
+                self._save(trainer, wait=True)
+            finally:
+                self._release()
+
+    @on("on_fit_end")
+    def save_last(self, event: Event) -> None:
+        trainer = event.trainer
+        if trainer.state.moment != self._saved_at or self._improves():
+            self._save(trainer, wait=True)
+        trainer.wait_for_save()
+        self._release()
+
+    @on("on_exception")
+    def give_up_folder(self, event: ExceptionEvent) -> None:
+        self._release()
+
+    def _improves(self) -> bool:
+        return self._sign * self._scored.get(self._metric or "", math.nan) < self._best_score
+
+    def _save(self, trainer: Trainer, wait: bool) -> None:
+        trainer.wait_for_save()
+        number = self._on_rank_zero(trainer, self._next_number)
+        saved, scored, improves = Saved(number, trainer.state.step), self._scored, self._improves()
+        if trainer.save(self._run / str(saved), wait=wait, metrics=scored, then=self._prune):
+            self._saved_at = trainer.state.moment
+            if improves:
+                self._best_score = self._sign * scored[self._metric or ""]
+        self._saved_when, self._scored = time.monotonic(), {}
+
+    def _next_number(self) -> int:
+        assert self._lock is not None
+        self._lock.check()
+        return max((saved.number for saved in saved_in(self._run)), default=0) + 1
+
+    def _load_newest(self, trainer: Trainer) -> None:
+        def finished() -> list[Saved]:
+            return [
+                s for s in saved_in(self._run) if not manifest.is_unfinished(self._run / str(s))
+            ]
+
+        candidates, first_fault = self._on_rank_zero(trainer, finished), None
+        for saved in reversed(candidates):
+            try:
+                trainer.load(self._run / str(saved), **self._options)
+            except DataPositionError:
+                raise  # an earlier checkpoint would lose progress, and mend nothing
+            except CheckpointError as error:
+                first_fault = first_fault or error
+                self._rejected.add(saved)
+                self._say(trainer, f"{error} Trying the one before it.")
+            else:
+                self._say(trainer, f"Resumed from {self._run / str(saved)}, at step {saved.step}.")
+                return
+        if first_fault is not None:
+            raise CheckpointError(
+                f"No checkpoint in {self._run} can be loaded. The newest: {first_fault} To start "
+                "afresh, choose another folder."
+            ) from first_fault
+
+    def _sound(self) -> dict[Saved, manifest.Manifest]:
+        """Oldest first. One that is damaged, or not ours to read, is never counted or removed."""
+        sound = {}
+        for saved in saved_in(self._run):
+            try:
+                if saved not in getattr(self, "_rejected", ()):
+                    sound[saved] = manifest.read(self._run / str(saved))
+            except CheckpointError:
+                continue
+        return sound
+
+    def _score(self, contents: manifest.Manifest) -> float:
+        score = self._sign * float(contents["metrics"].get(self._metric, "nan"))
+        return math.inf if math.isnan(score) else score
+
+    def _best_of(self, sound: dict[Saved, manifest.Manifest]) -> Saved | None:
+        scored = [saved for saved, contents in sound.items() if self._score(contents) < math.inf]
+        return min(scored, key=lambda saved: self._score(sound[saved]), default=None)
+
+    def _prune(self) -> None:
+        """Runs in the writer, once a new checkpoint is whole."""
+        for saved in saved_in(self._run):
+            if manifest.is_unfinished(self._run / str(saved)):
+                manifest.remove(self._run / str(saved))
+        if self._keep is not None:
+            sound = self._sound()
+            for saved in list(sound)[: -self._keep]:
+                if saved != self._best_of(sound):
+                    manifest.remove(self._run / str(saved))
+
+    def _take_lock(self, trainer: Trainer) -> None:
+        def take() -> None:
+            self._lock = self._lock or Lock(self._run)
+
+        self._on_rank_zero(trainer, take)
+
+    def _release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            lock.release()
+
+    def _on_rank_zero(self, trainer: Trainer, work: Callable[[], Any]) -> Any:
+        """Its result, or its failure, on every rank."""
+        outcome = None
+        try:
+            outcome = work() if trainer.world.rank == 0 else None
+        except CheckpointError as error:
+            outcome = error
+        except OSError as error:
+            outcome = CheckpointError(f"Cannot use {self._run}: {error}. Choose another folder.")
+        outcome = trainer.world.exchange(repr(self), outcome)[0]
+        if isinstance(outcome, CheckpointError):
+            raise outcome
+        return outcome
+
+    def _say(self, trainer: Trainer, message: str) -> None:
+        if trainer.world.rank == 0:
+            logger.warning("%s", printable(message))
