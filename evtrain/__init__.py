@@ -11,6 +11,7 @@ from evtrain.layout import Layout
 from evtrain.packs import DEFAULT_PACKS, Bundle, Pack
 from evtrain.ranks import World, world
 from evtrain.schedules import on_metric, per_epoch
+from evtrain.trace import Trace
 from evtrain.trainer import Trainer
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Signal",
     "Stage",
     "Terminated",
+    "Trace",
     "Trainer",
     "World",
     "concerns",

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from evtrain import demo
 from evtrain.errors import CheckpointError, ConfigError
 from evtrain.text import printable
+from evtrain.trace import command as trace
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="evtrain", description="An event-driven PyTorch trainer.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.add_command(commands)
+    trace.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options) or 0)

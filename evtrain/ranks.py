@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -31,6 +32,10 @@ class World:
         self.size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.device = self._own_device()
+        # How many exchanges this rank has entered. One that is behind is one that is waited for.
+        self.exchanges = 0
+        # If set, `observer(purpose, exchange)` makes each exchange, so that a trace can time it.
+        self.observer: Callable[[str, Callable[[], Any]], Any] | None = None
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
@@ -72,20 +77,19 @@ class World:
         """Every rank's picklable `value`, by rank. `purpose` names the call if ranks differ."""
         if self.size == 1:
             return [value]
+        self.exchanges += 1
         message = pickle.dumps((purpose, value))
-        slots = self._gather_bytes(len(message).to_bytes(_LENGTH_BYTES) + message, _SLOT_BYTES)
-        longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
-        messages = [slot[_LENGTH_BYTES:] for slot in slots]
-        if longest > _SLOT_BYTES - _LENGTH_BYTES:
-            messages = self._gather_bytes(message, longest)
-        purposes, values = zip(*map(pickle.loads, messages), strict=True)
-        for rank, other in enumerate(purposes):
-            if other != purposes[0]:
-                raise ConfigError(
-                    f"The ranks are out of step: rank 0 is in {purposes[0]}, and rank {rank} is in "
-                    f"{other}. Make that call on every rank, not under `if rank == 0`."
-                )
-        return list(values)
+        try:
+            if self.observer is None:
+                return self._exchange(message)
+            return cast(list[T], self.observer(purpose, lambda: self._exchange(message)))
+        except RuntimeError as error:  # a timeout, or a rank that is gone
+            error.add_note(f"evtrain: rank {self.rank} was waiting for the others in {purpose}")
+            raise
+
+    def open_store(self) -> Any:
+        """A new connection to the job's key-value store, which takes no other rank to use."""
+        return cast(Any, self._control).get_group_store().clone()
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
@@ -147,6 +151,21 @@ class World:
     def group_for(self, tensor: Tensor) -> Any:
         """The process group that can carry this tensor, for calls to `torch.distributed`."""
         return self._control if tensor.is_cpu else None
+
+    def _exchange(self, message: bytes) -> list[Any]:
+        slots = self._gather_bytes(len(message).to_bytes(_LENGTH_BYTES) + message, _SLOT_BYTES)
+        longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
+        messages = [slot[_LENGTH_BYTES:] for slot in slots]
+        if longest > _SLOT_BYTES - _LENGTH_BYTES:
+            messages = self._gather_bytes(message, longest)
+        purposes, values = zip(*map(pickle.loads, messages), strict=True)
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                raise ConfigError(
+                    f"The ranks are out of step: rank 0 is in {purposes[0]}, and rank {rank} is in "
+                    f"{other}. Make that call on every rank, not under `if rank == 0`."
+                )
+        return list(values)
 
     def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data[:width].ljust(width)), dtype=torch.uint8)

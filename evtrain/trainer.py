@@ -23,6 +23,7 @@ from evtrain.metrics import LazyMeans, means
 from evtrain.packs import DEFAULT_PACKS, Pack, choose
 from evtrain.runtime import Runtime
 from evtrain.schedules import Schedules
+from evtrain.trace import with_trace_from_environment
 from evtrain.window import form_window
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Trainer(Verbs):
         self.device = self.world.resolve_device(device)
         self.declarations: dict[type, object] = {}
         self._runtime = Runtime(self)
-        self._install(choose(packs, without))
+        self._install(with_trace_from_environment(choose(packs, without)))
         check_optimizers(model, self.optimizers)
 
     def fit(

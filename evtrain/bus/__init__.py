@@ -1,6 +1,7 @@
 """Signals, stages and who handles them. Nothing here knows about torch."""
 
 from evtrain.bus.bus import Bus, Handle
+from evtrain.bus.observer import Observer
 from evtrain.bus.plan import Plan
 from evtrain.bus.points import BaseEvent, Point, Signal, Stage
 from evtrain.bus.subscription import Subscription
@@ -10,6 +11,7 @@ __all__ = [
     "BaseEvent",
     "Bus",
     "Handle",
+    "Observer",
     "Plan",
     "Point",
     "Signal",

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 
 import blinker
 
+from evtrain.bus.observer import Observer
 from evtrain.bus.plan import Plan
 from evtrain.bus.points import Point, Stage
 from evtrain.bus.subscription import Handler, Options, Subscription, Verb
@@ -47,6 +48,7 @@ class Bus:
         self.claims: dict[type, str] = {}
         # Names outlive their handlers, so that removing one cannot break another's `after=`.
         self.known_names: set[str] = set()
+        self.observer: Observer | None = None
         self._namespace = blinker.Namespace()
         self._positions = itertools.count()
         self._plan: Plan | None = None
@@ -64,7 +66,14 @@ class Bus:
         subscriptions = {
             point: list(filter(keep, self.subscriptions(point))) for point in self.points.values()
         }
-        return Plan(subscriptions, self.known_names, self.claims)
+        return Plan(subscriptions, self.known_names, self.claims, self.observer)
+
+    def observe(self, observer: Observer | None) -> None:
+        """Compile `observer` into all plans from now on. None takes it out again."""
+        self.observer, self._plan = observer, None
+        for point in self.points.values():
+            for subscription in self.subscriptions(point):
+                self._show_to_observer(subscription)
 
     def declare(self, *points: Point[Any]) -> None:
         for point in points:
@@ -109,6 +118,7 @@ class Bus:
         for other in self.subscriptions(point):
             if (other.verb, other.handler, other.options) == (verb, handler, options):
                 return Handle(self, handler, [*stacked, other])
+        self._show_to_observer(subscription)
         self._namespace.signal(point.name).connect(subscription, weak=False)
         self.known_names |= subscription.names
         self._plan = None
@@ -118,3 +128,9 @@ class Bus:
         self._namespace.signal(subscription.point.name).disconnect(subscription)
         subscription.retire()
         self._plan = None
+
+    def _show_to_observer(self, subscription: Subscription) -> None:
+        observer = self.observer
+        subscription.run_as(
+            subscription.handler if observer is None else observer.around_handler(subscription)
+        )

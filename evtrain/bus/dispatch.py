@@ -36,6 +36,11 @@ def listening(listeners: Sequence[Subscription]) -> Callable[[Any], None]:
     return emit if listeners else nobody
 
 
+def reason_for(verdict: object, guard: Subscription) -> str:
+    """A guard's veto in words."""
+    return verdict if isinstance(verdict, str) else f"vetoed by {guard.label}"
+
+
 def guarding(guards: Sequence[Subscription]) -> Callable[[Any], str | None]:
     """Every guard runs, and the reasons are joined."""
 
@@ -44,7 +49,7 @@ def guarding(guards: Sequence[Subscription]) -> Callable[[Any], str | None]:
         for guard in guards:
             try:
                 if verdict := guard.call(event):
-                    reason = verdict if isinstance(verdict, str) else f"vetoed by {guard.label}"
+                    reason = reason_for(verdict, guard)
                     reasons = reason if reasons is None else f"{reasons}; {reason}"
             except BaseException as error:
                 _blame(error, guard, event)
@@ -58,7 +63,7 @@ def staging(
     stage: Stage[Any], work: Subscription | None, wrappers: Sequence[Subscription]
 ) -> Handler:
     """The stage's work inside its wrappers, the first of which is outermost."""
-    run = nobody if work is None else _layer(stage, work, work.handler)
+    run = nobody if work is None else _layer(stage, work, work.work)
     for wrapper in reversed(wrappers):
         run = _layer(stage, wrapper, _around(wrapper, run))
     return run

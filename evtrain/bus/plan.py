@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from evtrain.bus import dispatch
+from evtrain.bus.observer import Observer
 from evtrain.bus.ordering import in_order
 from evtrain.bus.points import Point, Stage
 from evtrain.bus.subscription import Subscription, Verb, callable_name
@@ -23,6 +24,7 @@ class Plan:
         subscriptions: Mapping[Point[Any], Sequence[Subscription]],
         known_names: Collection[str],
         claims: Mapping[type, str],
+        observer: Observer | None = None,
     ) -> None:
         self.emit: dict[Point[Any], Callable[[Any], None]] = {}
         self.judge: dict[Point[Any], Callable[[Any], str | None]] = {}
@@ -37,6 +39,8 @@ class Plan:
                 for subscription in in_order((s for s in running if s.verb == verb), known_names)
             ]
             self._compile(point)
+            if observer is not None:
+                self._observe(point, candidates, observer)
 
     def handlers(self, point: Point[Any], *verbs: Verb) -> list[Subscription]:
         """What runs on a point, in order."""
@@ -66,7 +70,7 @@ class Plan:
             )
         for subscription in replacers:
             if subscription not in chosen:
-                self._aside[subscription] = f"{chosen[0].label} replaces it"
+                self._aside[subscription] = _replaced_by(chosen[0])
         return [
             s for s in candidates if s not in self._aside and not (chosen and s.verb == "default")
         ]
@@ -78,6 +82,24 @@ class Plan:
         else:
             self.emit[point] = dispatch.listening(self.handlers(point, "on"))
             self.judge[point] = dispatch.guarding(self.handlers(point, "veto"))
+
+    def _observe(
+        self, point: Point[Any], candidates: Sequence[Subscription], observer: Observer
+    ) -> None:
+        why = dict(self._aside)
+        for replacer in self.handlers(point, "replace"):
+            why |= {s: _replaced_by(replacer) for s in candidates if s.verb == "default"}
+        aside = [f"{s}: {why[s]}" for s in candidates if s in why]
+        if isinstance(point, Stage):
+            self.run[point] = observer.around_point(point, "stage", self.run[point], aside)
+            return
+        self.emit[point] = observer.around_point(point, "signal", self.emit[point], aside)
+        if self.handlers(point, "veto"):
+            self.judge[point] = observer.around_point(point, "guards", self.judge[point], ())
+
+
+def _replaced_by(replacer: Subscription) -> str:
+    return f"{replacer.label} replaces it"
 
 
 def _filters(subscription: Subscription) -> str:

@@ -49,13 +49,16 @@ class Subscription:
     options: Options
     pack: object = None
     position: int = 0
-    # What a plan calls: the handler behind its filters, and nothing once it is removed.
+    # The handler, or an observer's stand-in for it.
+    work: Handler = field(init=False)
+    # What a plan calls: the work behind its filters, and nothing once it is removed.
     call: Handler = field(init=False)
 
     def __post_init__(self) -> None:
         self._check_point()
         self._check_options()
         self._check_handler()
+        self.work = self.handler
         self.call = self._filtered()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -86,12 +89,18 @@ class Subscription:
         names = self.options.get(side, ())
         return [names] if isinstance(names, str) else list(names)
 
+    def run_as(self, work: Handler) -> None:
+        """Put `work` in the handler's place, behind the same filters."""
+        self.work = work
+        if self.call is not _step_aside:
+            self.call = self._filtered()
+
     def retire(self) -> None:
         """Silence a listener, guard or wrapper at once, even in a plan that is running."""
         self.call = _step_aside
 
     def _filtered(self) -> Handler:
-        handler = self.handler
+        handler = self.work
         every = self.options.get("every", self.point.event.every_by_default)
         once, when = self.options.get("once"), self.options.get("when")
         if every is None and once is None and when is None:

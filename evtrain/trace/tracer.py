@@ -1,0 +1,212 @@
+"""The bus's observer: it decides what each stand-in records."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from evtrain import signals
+from evtrain.bus import Point, Stage, Subscription
+from evtrain.bus.dispatch import reason_for
+from evtrain.bus.observer import Part
+from evtrain.bus.subscription import Handler, pack_name
+from evtrain.layout import Layout
+from evtrain.ranks import World
+from evtrain.trace.delayed import Curves, DeviceTimes
+from evtrain.trace.hangs import Watchdog, stack_lines
+from evtrain.trace.nans import NanSearch
+from evtrain.trace.recorder import Recorder, summarise
+from evtrain.trace.sink import clipped
+from evtrain.trace.spans import Site
+from evtrain.trace.watch import Watch
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+
+class Tracer:
+    """One trainer's trace. Each option adds a layer to the stand-ins, and costs nothing if off."""
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        recorder: Recorder,
+        *,
+        watch: bool,
+        device_times: bool,
+        timeout: float,
+    ) -> None:
+        self._trainer = trainer
+        self._recorder = recorder
+        self._sink = recorder.sink
+        self._watch = Watch(trainer, self._sink) if watch else None
+        self._curves = Curves(self._sink, trainer.device)
+        self._device_times = DeviceTimes(recorder, trainer.device) if device_times else None
+        self._extras: dict[Point[Any], Callable[[Handler, Any], Any]] = {
+            signals.prepare: self._prepare,
+            signals.on_skip: self._skip,
+            signals.post_step: self._end_step,
+        }
+        if watch:
+            self._extras[signals.forward] = self._search_for_nans
+        self._delayed = [each for each in (self._curves, self._device_times) if each is not None]
+        watchdog = Watchdog(recorder, trainer.world, timeout)
+        self._finish = weakref.finalize(
+            self, _finish, os.getpid(), recorder, trainer.world, watchdog, self._delayed
+        )
+        self._failures = trainer.on(signals.on_exception, self._record_failure, name="Trace")
+        trainer.world.observer = recorder.on_exchange
+        trainer.bus.observe(self)
+
+    def around_point(
+        self, point: Point[Any], part: Part, call: Handler, aside: Sequence[str]
+    ) -> Handler:
+        """A point's span. Those of a few of the loop's own have more to record."""
+        if extra := part != "guards" and self._extras.get(point):
+            call = partial(extra, call)
+        site = Site(part, clipped(point.name), aside=tuple(map(clipped, aside)))
+        call = self._recorded(site, call)
+        if part != "guards" and point in _OPENERS:
+            return partial(self._take_the_loop, call)
+        if point is signals.post_step:
+            return partial(self._then_flush, call)
+        return partial(self._rest, call) if point is signals.on_fit_end else call
+
+    def around_handler(self, subscription: Subscription) -> Handler:
+        """A handler's span, with its veto and what it changed."""
+        call, point, pack = subscription.handler, subscription.point, subscription.pack
+        if call == self._record_failure:
+            return call
+        if subscription.verb == "veto":
+            call = partial(self._judge, subscription)
+        owner = "" if pack is None else pack_name(pack)
+        label, location = clipped(subscription.label), clipped(subscription.location)
+        site = Site(subscription.verb, label, clipped(point.name), clipped(owner), location)
+        # After an error the device may be lost, and the trace must not add a second one.
+        if point is signals.on_exception:
+            return self._recorder.span(site, call)
+        if self._watch is not None:
+            call = partial(self._look_after, self._watch, point, call)
+        return self._recorded(site, call)
+
+    def flush(self) -> None:
+        """Write all that has happened so far."""
+        for each in self._delayed:
+            each.drain()
+        self._sink.flush()
+
+    def close(self) -> None:
+        """End the trace, and take it out of the plan."""
+        if self._finish.alive:
+            self._failures.remove()
+            self._trainer.bus.observe(None)
+            self._finish()
+
+    def _recorded(self, site: Site, call: Handler) -> Handler:
+        if self._device_times is not None:
+            call = self._device_times.timed(site, call)
+        call = self._recorder.span(site, call)
+        return call if self._watch is None else partial(self._look_before, self._watch, call)
+
+    def _look_before(self, watch: Watch, call: Handler, event: Any, *rest: Any) -> Any:
+        stack = self._recorder.stack
+        # Directly inside a point, nothing has run since the last look.
+        if self._recorder.records(event.step) and (not stack or stack[-1].is_handler):
+            watch.look(event)
+        return call(event, *rest)
+
+    def _look_after(
+        self, watch: Watch, point: Point[Any], call: Handler, event: Any, *rest: Any
+    ) -> Any:
+        result = call(event, *rest)
+        if self._recorder.records(event.step):
+            # The bus stores the result next, but it is this handler's doing.
+            if isinstance(point, Stage) and point.result and result is not None:
+                setattr(event, point.result, result)
+            watch.look(event)
+        return result
+
+    def _judge(self, guard: Subscription, event: Any) -> str | None:
+        if not (verdict := guard.handler(event)):
+            return None
+        reason = reason_for(verdict, guard)
+        if self._recorder.records(event.step):
+            self._sink.note(veto=clipped(reason), step=event.step)
+        return reason
+
+    def _take_the_loop(self, call: Handler, event: Any) -> Any:
+        """This trainer is the one at work now, and in this thread."""
+        recorder = self._recorder
+        recorder.resting, self._trainer.world.observer = False, recorder.on_exchange
+        if not recorder.stack:
+            recorder.thread = get_ident()
+        return call(event)
+
+    def _then_flush(self, call: Handler, event: Any) -> None:
+        call(event)
+        self._sink.flush()
+
+    def _rest(self, call: Handler, event: Any) -> None:
+        call(event)
+        self._recorder.resting = True
+        self.flush()
+
+    def _prepare(self, call: Handler, event: Any) -> Any:
+        layout = call(event)
+        if isinstance(layout, Layout):
+            self._sink.note(sharded=layout.sharded)
+            if self._watch is not None:
+                self._watch.prepared = True
+        return layout
+
+    def _skip(self, call: Handler, event: Any) -> None:
+        if self._recorder.records(event.step):
+            self._sink.note(skip=clipped(str(event.reason)), step=event.step)
+        call(event)
+
+    def _end_step(self, call: Handler, event: Any) -> None:
+        call(event)
+        if self._recorder.records(event.step):
+            self._curves.add(event.step, event.metrics)
+
+    def _search_for_nans(self, call: Handler, event: Any) -> Any:
+        if event.filler or not self._recorder.records(event.step):
+            return call(event)
+        search = NanSearch(self._trainer.model, self._sink, event.step)
+        with search.in_modules(event.batch):
+            output = call(event)
+        search.follow(output)
+        return output
+
+    def _record_failure(self, event: Any) -> None:
+        error = event.error
+        notes = [clipped(f"  {note}", 300) for note in getattr(error, "__notes__", ())][:10]
+        stack = stack_lines(traceback.extract_tb(error.__traceback__)) + notes
+        self._sink.note_now(failure=summarise(error), step=event.step, stack=stack)
+        self._recorder.resting = True
+
+
+# One of these begins each public call of the trainer, and each window.
+_OPENERS = (signals.prepare, signals.on_fit_start, signals.pre_step, signals.evaluation)
+
+
+def _finish(
+    process: int,
+    recorder: Recorder,
+    world: World,
+    watchdog: Watchdog,
+    delayed: Sequence[Curves | DeviceTimes],
+) -> None:
+    if os.getpid() != process:  # a forked loader worker has a copy of the pending lines
+        return
+    if world.observer == recorder.on_exchange:
+        world.observer = None
+    for each in delayed:
+        with suppress(RuntimeError):  # the device may be what failed
+            each.drain()
+    recorder.sink.flush()
+    watchdog.stop()

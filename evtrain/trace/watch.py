@@ -1,0 +1,114 @@
+"""Fingerprints of the training state, taken between handlers, so that each change has an author."""
+
+import zlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from evtrain.events import BackwardEvent, BatchEvent
+from evtrain.layout import Layout
+from evtrain.randomness import RandomState
+from evtrain.trace.sink import Sink, clipped, number
+from evtrain.trace.tensors import checksum, norm, tensors_in
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
+
+_MOST_PARTS = 4
+
+
+class _Reading(NamedTuple):
+    name: str
+    checksums: Sequence[int]
+    # These two are worked out only for a value that has changed.
+    size: Callable[[], float] | None = None
+    parts: Callable[[list[int]], dict[str, Any]] | None = None
+
+
+class Watch:
+    """Records the values that differ from the last look."""
+
+    def __init__(self, trainer: "Trainer", sink: Sink) -> None:
+        self._trainer = trainer
+        self._sink = sink
+        self._seen: dict[str, Sequence[int]] = {}
+        # Until then, `trainer.layout` would run the prepare stage.
+        self.prepared = False
+
+    def look(self, event: Any) -> None:
+        """Fingerprint everything, and record what has changed."""
+        if not self.prepared:
+            return
+        for reading in (*_of_event(event), *self._of_model(), *self._of_generators()):
+            before = self._seen.get(reading.name)
+            if before != reading.checksums:
+                self._seen[reading.name] = reading.checksums
+                self._record(reading, before or (), event.step)
+
+    def _record(self, reading: _Reading, before: Sequence[int], step: int) -> None:
+        name, checksums, size, parts = reading
+        details: dict[str, Any] = {} if size is None else {"size": number(size())}
+        if parts is not None and len(before) == len(checksums):
+            changed = [index for index, old in enumerate(before) if old != checksums[index]]
+            if len(changed) <= _MOST_PARTS:
+                details |= parts(changed)
+        digest = f"{zlib.crc32(array('I', checksums)):08x}"
+        self._sink.note(changed=name, step=step, digest=digest, **details)
+
+    def _of_model(self) -> Iterator[_Reading]:
+        layout = self._trainer.layout
+        for name, pieces in (("weights", layout.weights()), ("gradients", _gradients(layout))):
+            checksums = list(map(checksum, pieces))
+            yield _Reading(name, checksums, partial(norm, pieces), partial(_parts, layout, pieces))
+        groups = [group for each in self._trainer.optimizers for group in each.param_groups]
+        rates = [float(group.get("lr") or 0) for group in groups]
+        yield _Reading(
+            "lr",
+            [zlib.crc32(rate.hex().encode()) for rate in rates],
+            lambda: max(rates, default=0),
+            lambda changed: {"parts": [f"group {index}" for index in changed]},
+        )
+
+    def _of_generators(self) -> Iterator[_Reading]:
+        state = RandomState.capture(self._trainer.device)
+        _, keys, *position = state.numpy
+        yield _Reading("random.python", [zlib.crc32(array("I", state.python[1]))])
+        yield _Reading("random.numpy", [zlib.crc32(keys), zlib.crc32(repr(position).encode())])
+        yield _Reading("random.torch", [checksum(state.cpu)])
+        if state.device is not None:
+            yield _Reading("random.device", [checksum(state.device)])
+
+
+def _of_event(event: Any) -> Iterator[_Reading]:
+    if not isinstance(event, BatchEvent | BackwardEvent):
+        return
+    yield _Reading("batch", list(map(checksum, tensors_in(event.batch))))
+    loss = event.loss
+    if isinstance(loss, Tensor) and any(each.numel() == 1 for each in tensors_in(loss)):
+        name = "loss" if isinstance(event, BatchEvent) else "scaled loss"
+        yield _Reading(name, [checksum(loss)], lambda: float(loss.item().real))
+
+
+def _gradients(layout: Layout) -> list[Tensor]:
+    """The layout coalesces sparse gradients in place, which would change how later sums round."""
+    whole = () if layout.sharded else layout.parameters.values()
+    sparse = [(p, p.grad) for p in whole if p.grad is not None and p.grad.is_sparse]
+    pieces = layout.gradients()
+    for parameter, gradient in sparse:
+        parameter.grad = gradient
+    return pieces
+
+
+def _parts(layout: Layout, pieces: Sequence[Tensor], changed: list[int]) -> dict[str, Any]:
+    """A piece is known by its memory. A backend's own pieces can only be numbered."""
+    known = {
+        tensor.data_ptr(): name
+        for name, parameter in ({} if layout.sharded else layout.parameters).items()
+        for tensor in tensors_in((parameter, parameter.grad))
+    }
+    names = [clipped(known.get(pieces[i].data_ptr(), f"piece {i}")) for i in changed]
+    zeroed = not any(pieces[index].any() for index in changed)
+    return {"parts": names, **({"zeroed": True} if zeroed else {})}
