@@ -45,7 +45,7 @@ class _Track:
                 yield from self._name_thread(span.thread)
                 yield self._slice(span, span.end or 0)
             elif kind == "metrics":
-                yield from self._counters(record[kind])
+                yield from self._counters(record[kind], self._time(record["t"]))
             elif kind == "changed":
                 yield self._instant(
                     f"changed {record.name}", step, what=str(record), by=author(span)
@@ -86,10 +86,9 @@ class _Track:
             "args": {"step": span.step, **{key: value for key, value in details.items() if value}},
         }
 
-    def _counters(self, metrics: dict[str, Any]) -> Iterator[Event]:
+    def _counters(self, metrics: dict[str, Any], now: float) -> Iterator[Event]:
         for name, value in metrics.items():
             if math.isfinite(float(value)):
-                now = self._time(self._trace.latest)
                 yield {"ph": "C", "name": name, "tid": 0, "ts": now, "args": {"value": value}}
 
     def _instant(self, name: str, step: int, **details: str) -> Event:

@@ -1,5 +1,6 @@
 """Numbers that are read late, so that recording them does not hold a device up."""
 
+import functools
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -8,35 +9,38 @@ import torch
 
 from evtrain.bus.subscription import Handler
 from evtrain.trace.recorder import Recorder
-from evtrain.trace.sink import Sink, number
+from evtrain.trace.sink import number
 from evtrain.trace.spans import Site
 
-_PLOTTED = ("loss", "grad_norm")
-_STEPS_PER_READ = 50
+_READ_AFTER_NS = 10**9
+_MOST_STEPS = 100
 _MOST_EVENTS = 4096
 
 
 class Curves:
     """Each step's loss and gradient norm on this rank, from what the loop has logged anyway."""
 
-    def __init__(self, sink: Sink, device: torch.device) -> None:
-        self._sink = sink
-        self._most_unread = 1 if device.type == "cpu" else _STEPS_PER_READ
-        self._unread: deque[tuple[int, Mapping[str, float]]] = deque()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._unread: deque[tuple[int, int, Mapping[str, float]]] = deque()
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Keep a step's lazy means."""
-        self._unread.append((step, metrics))
-        if len(self._unread) >= self._most_unread:
+        """Keep a step's lazy means, and read them all once the oldest has waited long enough."""
+        now = self._recorder.moved
+        self._unread.append((step, now, metrics))
+        if now - self._unread[0][1] > _READ_AFTER_NS or len(self._unread) == _MOST_STEPS:
             self.drain()
 
     def drain(self) -> None:
         """Read and record all that are kept."""
         while self._unread:
-            step, metrics = self._unread.popleft()
-            # With phases, a name has the phase's before or after it.
-            names = [name for name in metrics if not set(name.split("/")).isdisjoint(_PLOTTED)]
-            self._sink.note(metrics={name: number(metrics[name]) for name in names}, step=step)
+            step, time, metrics = self._unread.popleft()
+            values = {name: number(metrics[name]) for name in metrics if _is_plotted(name)}
+            self._recorder.sink.note(metrics=values, step=step, t=time)
+
+    def forget(self) -> None:
+        """Drop what is unread."""
+        self._unread.clear()
 
 
 class DeviceTimes:
@@ -71,7 +75,17 @@ class DeviceTimes:
             nanoseconds = round(began.elapsed_time(ended) * 1e6)
             self._recorder.sink.note(device=site_number, t=start, ns=nanoseconds)
 
+    def forget(self) -> None:
+        """Drop what is unread."""
+        self._unread.clear()
+
     def _mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
+
+
+@functools.lru_cache
+def _is_plotted(name: str) -> bool:
+    """With phases, a name has its phase's before or after it."""
+    return not {"loss", "grad_norm"}.isdisjoint(name.split("/"))

@@ -121,7 +121,7 @@ def _parting(a: Side, b: Side, moments: Moments, start: int | None) -> Parting |
         step, lines = min(one.step, other.step), [f"{a.name}: {one}", f"{b.name}: {other}"]
         if one.slot != other.slot:
             # If one side soon does what the other does now, it has only done something extra.
-            lag_a, lag_b = _lag(streams[0], other), _lag(streams[1], one)
+            lag_a, lag_b = _lag(streams[0], one, other), _lag(streams[1], other, one)
             if lag_a < lag_b:
                 step, lines = one.step, [f"only {lines[0]}"]
             elif lag_b < lag_a:
@@ -130,7 +130,9 @@ def _parting(a: Side, b: Side, moments: Moments, start: int | None) -> Parting |
     return None
 
 
-def _lag(stream: Iterator[Moment], sought: Moment) -> int:
+def _lag(stream: Iterator[Moment], current: Moment, sought: Moment) -> int:
+    if current.what and not sought.what:  # a veto or an error, where the other side goes on
+        return -1
     ahead = takewhile(lambda moment: moment.step <= sought.step, islice(stream, _LOOKAHEAD))
     return next((lag for lag, moment in enumerate(ahead) if moment.slot == sought.slot), _LOOKAHEAD)
 
@@ -191,11 +193,10 @@ def _flow(entries: Iterator[Entry]) -> Iterator[Moment]:
 
 
 def _shared_flow(entries: Iterator[Entry]) -> Iterator[Moment]:
-    """Listeners may differ by rank, and a filler batch runs fewer handlers."""
+    """Stages, waits, vetoes and errors. Listeners may differ by rank, and fillers skip signals."""
     for moment in _flow(entries):
         kind = moment.span and moment.span.site.kind
-        of_the_loop = kind in ("signal", "stage") and not _in_a_listener(moment.span)
-        if moment.what or kind == "wait" or of_the_loop:
+        if moment.what or kind == "wait" or (kind == "stage" and not _in_a_listener(moment.span)):
             yield moment
 
 

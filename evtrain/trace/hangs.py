@@ -43,7 +43,9 @@ class Watchdog:
     def stop(self) -> None:
         """End the thread, which closes the file."""
         self._stopped.set()
+        # The garbage collector may call this in that very thread, in the middle of a flush.
         if threading.current_thread() is not self._thread:
+            self._recorder.sink.flush()
             self._thread.join(_GRACE_SECONDS)
 
     def _run(self) -> None:

@@ -38,9 +38,9 @@ class NanSearch:
         ):
             yield
 
-    def follow(self, value: Any) -> None:
-        """Put what is new in `value`, and in its graph, down to the module that is running."""
-        owner = self._inside[-1]
+    def follow(self, value: Any, owner: str | None = None) -> None:
+        """Put what is new in `value` and in its graph down to `owner`, or the running module."""
+        owner = owner or self._inside[-1]
         self._check(value, owner)
         nodes = [] if self._found else [tensor.grad_fn for tensor in tensors_in(value)]
         while nodes:

@@ -145,7 +145,7 @@ def _timeline(ranks: Sequence[Samples]) -> Plot:
             "type": "bar",
             "orientation": "h",
             "name": category,
-            "marker": {"color": colour, "line": {"width": 0}},
+            "marker": {"color": colour, "line": {"width": 0.5, "color": "rgba(0, 0, 0, 0.35)"}},
             "width": 0.9,
             "hoverinfo": "text",
             "textposition": "inside",

@@ -77,7 +77,7 @@ RECORDS: dict[str, dict[str, Check]] = {
     "device": {"device": _count, "t": _count, "ns": _count},
     "veto": {"veto": _text, "step": _count},
     "skip": {"skip": _text, "step": _count},
-    "metrics": {"metrics": _metrics, "step": _count},
+    "metrics": {"metrics": _metrics, "step": _count, "t": _count},
     "changed": {
         "changed": _text,
         "step": _count,

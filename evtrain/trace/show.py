@@ -7,6 +7,7 @@ from typing import Any
 from evtrain.errors import ConfigError
 from evtrain.trace.hangs import describe
 from evtrain.trace.reader import Entry, RankTrace, step_of
+from evtrain.trace.schema import LARGEST
 from evtrain.trace.spans import Span, duration
 from evtrain.trace.summary import clock_note
 
@@ -16,19 +17,19 @@ MOST_LINES = 5000
 
 def show(trace: RankTrace, step: int) -> Iterator[str]:
     """The lines of one rank's step."""
-    found, ends = 0, list[int]()
+    found, lowest, highest = 0, LARGEST, -1
 
     def wanted(entry: Entry) -> bool:
-        nonlocal found
+        nonlocal found, lowest, highest
         if entry[0] == "out" or (at := step_of(entry)) is None:
             return False
-        ends[1:] = [at]
+        lowest, highest = min(lowest, at), max(highest, at)
         found += at == step
         return at == step and found <= MOST_LINES
 
     entries = trace.gather(wanted)
     if not entries:
-        held = f"It holds steps {ends[0]} to {ends[-1]}." if ends else "It holds no steps."
+        held = f"It holds steps {lowest} to {highest}." if highest >= 0 else "It holds no steps."
         raise ConfigError(f"{trace.name} has no step {step}. {held}")
     yield f"{trace.name}: step {step} on rank {trace.rank} of {trace.ranks}"
     yield from clock_note(trace)

@@ -25,7 +25,6 @@ class Sink:
         self._file: BinaryIO | None = file
         self._room = max_bytes
         self._reserve = min(max_bytes // 4, 2**20)
-        # Reentrant, since the garbage collector may end a trace in the middle of a flush.
         self._lock = threading.RLock()
 
     def note(self, **record: Any) -> None:
@@ -43,10 +42,11 @@ class Sink:
         """Hand the pending lines to the system, where they outlive the process."""
         with self._lock:
             lines = self.pending[:]
+            data, room = "".join(lines).encode(), max(self._room - self._reserve, 0)
+            # Only now, so that Ctrl-C during the join loses no line.
             del self.pending[: len(lines)]
             if self.full or not lines:
                 return
-            data, room = "".join(lines).encode(), max(self._room - self._reserve, 0)
             if len(data) <= room:
                 self._write(data)
                 return

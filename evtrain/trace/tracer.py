@@ -44,15 +44,14 @@ class Tracer:
         self._recorder = recorder
         self._sink = recorder.sink
         self._watch = Watch(trainer, self._sink) if watch else None
-        self._curves = Curves(self._sink, trainer.device)
+        self._curves = Curves(recorder)
         self._device_times = DeviceTimes(recorder, trainer.device) if device_times else None
         self._extras: dict[Point[Any], Callable[[Handler, Any], Any]] = {
             signals.prepare: self._prepare,
             signals.on_skip: self._skip,
             signals.post_step: self._end_step,
         }
-        if watch:
-            self._extras[signals.forward] = self._search_for_nans
+        self._search: NanSearch | None = None
         self._delayed = [each for each in (self._curves, self._device_times) if each is not None]
         watchdog = Watchdog(recorder, trainer.world, timeout)
         self._finish = weakref.finalize(
@@ -90,6 +89,10 @@ class Tracer:
         if point is signals.on_exception:
             return self._recorder.span(site, call)
         if self._watch is not None:
+            if point is signals.forward and subscription.verb != "wrap":
+                call = partial(self._search_modules, call)
+            elif point in (signals.forward, signals.pre_backward):
+                call = partial(self._search_added_terms, site, call)
             call = partial(self._look_after, self._watch, point, call)
         return self._recorded(site, call)
 
@@ -173,14 +176,20 @@ class Tracer:
         if self._recorder.records(event.step):
             self._curves.add(event.step, event.metrics)
 
-    def _search_for_nans(self, call: Handler, event: Any) -> Any:
+    def _search_modules(self, call: Handler, event: Any) -> Any:
         if event.filler or not self._recorder.records(event.step):
             return call(event)
-        search = NanSearch(self._trainer.model, self._sink, event.step)
+        self._search = search = NanSearch(self._trainer.model, self._sink, event.step)
         with search.in_modules(event.batch):
             output = call(event)
-        search.follow(output)
+        search.follow(event.output if output is None else output)
         return output
+
+    def _search_added_terms(self, site: Site, call: Handler, event: Any, *rest: Any) -> Any:
+        result = call(event, *rest)
+        if self._search is not None and not event.filler and self._recorder.records(event.step):
+            self._search.follow((result, event.output), f"handler {site}")
+        return result
 
     def _record_failure(self, event: Any) -> None:
         error = event.error
@@ -188,6 +197,11 @@ class Tracer:
         stack = stack_lines(traceback.extract_tb(error.__traceback__)) + notes
         self._sink.note_now(failure=summarise(error), step=event.step, stack=stack)
         self._recorder.resting = True
+        if self._trainer.device.type != "cpu":
+            # The device may be stuck in a collective, and reading it would then never return.
+            for each in self._delayed:
+                each.forget()
+        self.flush()
 
 
 # One of these begins each public call of the trainer, and each window.
@@ -208,5 +222,4 @@ def _finish(
     for each in delayed:
         with suppress(RuntimeError):  # the device may be what failed
             each.drain()
-    recorder.sink.flush()
     watchdog.stop()
