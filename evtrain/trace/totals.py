@@ -148,7 +148,8 @@ class Totals:
 
     def _change(self, span: Span | None, change: Change) -> None:
         if change.size is not None and math.isnan(change.size):
-            self._nan(change.step, f"{author(span)} put it in the {change.name}", noticed=True)
+            how = "it was already" if change.first else f"{author(span)} put it"
+            self._nan(change.step, f"{how} in the {change.name}", noticed=True)
         handler = span and span.handler
         if handler and handler.site.kind != "default" and not change.first:
             tally = _count(self.changes, author(span), change.name, change.step)

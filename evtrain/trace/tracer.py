@@ -18,7 +18,7 @@ from evtrain.layout import Layout
 from evtrain.ranks import World
 from evtrain.trace.delayed import Curves, DeviceTimes
 from evtrain.trace.hangs import Watchdog, stack_lines
-from evtrain.trace.nans import NanSearch
+from evtrain.trace.nans import ModuleHooks, NanSearch
 from evtrain.trace.recorder import Recorder, summarise
 from evtrain.trace.sink import clipped
 from evtrain.trace.spans import Site
@@ -51,11 +51,19 @@ class Tracer:
             signals.on_skip: self._skip,
             signals.post_step: self._end_step,
         }
+        self._hooks = ModuleHooks() if watch else None
         self._search: NanSearch | None = None
         self._delayed = [each for each in (self._curves, self._device_times) if each is not None]
         watchdog = Watchdog(recorder, trainer.world, timeout)
         self._finish = weakref.finalize(
-            self, _finish, os.getpid(), recorder, trainer.world, watchdog, self._delayed
+            self,
+            _finish,
+            os.getpid(),
+            recorder,
+            trainer.world,
+            watchdog,
+            self._delayed,
+            self._hooks,
         )
         self._failures = trainer.on(signals.on_exception, self._record_failure, name="Trace")
         trainer.world.observer = recorder.on_exchange
@@ -88,9 +96,9 @@ class Tracer:
         # After an error the device may be lost, and the trace must not add a second one.
         if point is signals.on_exception:
             return self._recorder.span(site, call)
-        if self._watch is not None:
+        if self._watch is not None and self._hooks is not None:
             if point is signals.forward and subscription.verb != "wrap":
-                call = partial(self._search_modules, call)
+                call = partial(self._search_modules, self._hooks, call)
             elif point in (signals.forward, signals.pre_backward):
                 call = partial(self._search_added_terms, site, call)
             call = partial(self._look_after, self._watch, point, call)
@@ -176,12 +184,16 @@ class Tracer:
         if self._recorder.records(event.step):
             self._curves.add(event.step, event.metrics)
 
-    def _search_modules(self, call: Handler, event: Any) -> Any:
+    def _search_modules(self, hooks: ModuleHooks, call: Handler, event: Any) -> Any:
         if event.filler or not self._recorder.records(event.step):
             return call(event)
         self._search = search = NanSearch(self._trainer.model, self._sink, event.step)
-        with search.in_modules(event.batch):
+        search.follow(event.batch, "the batch")
+        hooks.search = search
+        try:
             output = call(event)
+        finally:
+            hooks.search = None
         search.follow(event.output if output is None else output)
         return output
 
@@ -214,11 +226,14 @@ def _finish(
     world: World,
     watchdog: Watchdog,
     delayed: Sequence[Curves | DeviceTimes],
+    hooks: ModuleHooks | None,
 ) -> None:
     if os.getpid() != process:  # a forked loader worker has a copy of the pending lines
         return
     if world.observer == recorder.on_exchange:
         world.observer = None
+    if hooks is not None:
+        hooks.remove()
     for each in delayed:
         with suppress(RuntimeError):  # the device may be what failed
             each.drain()

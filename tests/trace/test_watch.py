@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import random
 import re
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from evtrain import Trace, on, wrap
 from evtrain.trace.tensors import checksum, has_nan
 from evtrain_plugins import Precision
-from tests.helpers import Net, assert_same, loader, mse, quiet
+from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 from tests.trace.helpers import cli, named, traced
 
 NAN = float("nan")
@@ -163,9 +164,22 @@ def test_a_watched_model_can_be_pickled_in_the_middle_of_a_forward_pass():
         pickles.append(pickle.dumps(event.model))
         proceed()
 
+    gc.collect()
+    hooks = len(nn.modules.module._global_forward_hooks)
     traced(None, snapshot, watch=True, steps=1)
     assert_same(pickle.loads(pickles[0]), Net(), tolerance=0)
-    assert not nn.modules.module._global_forward_hooks
+    assert len(nn.modules.module._global_forward_hooks) == hooks
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_model_stays_one_graph_that_is_compiled_once():
+    gc.collect()  # an earlier trace that ended in between would change the hooks
+    graphs, model = [], Net()
+    model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    traced(model=model, watch=True, chosen=range(1, 3))
+    assert len(graphs) == 1
+    assert "isnan" not in graphs[0].code
+    assert_same(model, plain_loop(Net(), loader(24), skip=range(4, 8)))
 
 
 def test_a_sharded_layout_is_read_through_its_pieces_alone():
