@@ -142,7 +142,8 @@ def _after_the_end(ended: Side, other: Side, moment: Moment) -> Parting | None:
     if trace.full or (trace.last_step is not None and moment.step > trace.last_step):
         return None
     ending = f"ends inside {trace.open[-1].path}" if trace.open else "ends"
-    return Parting(moment.step, [f"{ended.name}: {ending}", f"{other.name}: {moment}"])
+    step = trace.open[-1].step if trace.open else moment.step
+    return Parting(step, [f"{ended.name}: {ending}", f"{other.name}: {moment}"])
 
 
 def _begins_a_window(entry: Entry) -> bool:

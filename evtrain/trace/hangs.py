@@ -76,21 +76,24 @@ class Watchdog:
         store.set(_key(self._world.rank), json.dumps(report))
         store.add(_ALARMS, int(alarm))
         try:
-            if self._sleep_while_still(moved, min(self._timeout, _GRACE_SECONDS)):
-                self._name_the_missing(store)
-                self._sleep_while_still(moved, float("inf"))
+            pause, said = min(self._timeout, _GRACE_SECONDS), ""
+            # A rank that was silent may report later, and so change the verdict.
+            while self._sleep_while_still(moved, pause):
+                pause, said = 2 * pause, self._name_the_missing(store, said)
         finally:
             store.add(_ALARMS, -int(alarm))
             store.set(_key(self._world.rank), "null")
 
-    def _name_the_missing(self, store: Any) -> None:
+    def _name_the_missing(self, store: Any, said: str) -> str:
         reports = {
             rank: json.loads(store.get(_key(rank))) if store.check([_key(rank)]) else None
             for rank in range(self._world.size)
         }
         missing, verdict = find_missing(reports)
-        self._recorder.sink.note_now(missing=missing, verdict=verdict)
-        logger.warning("%s", printable(verdict))
+        if verdict != said:
+            self._recorder.sink.note_now(missing=missing, verdict=verdict)
+            logger.warning("%s", printable(verdict))
+        return verdict
 
     def _sleep_while_still(self, moved: int, seconds: float) -> bool:
         """Whether the loop still stands where it did, after that long."""

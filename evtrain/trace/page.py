@@ -18,6 +18,9 @@ Plot = dict[str, Any]
 MOST_SPANS = 6000
 _RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _ALARM = "#d7191c"
+_OUTLINE = {"width": 0.5, "color": "rgba(0, 0, 0, 0.25)"}
+# A guard is too quick to be seen by its own width.
+_ALARM_OUTLINE = {"width": 3, "color": _ALARM}
 _SPAN_COLOURS = {
     "stage": "#8fb8de",
     "signal": "#bdbdbd",
@@ -60,7 +63,7 @@ def write_page(traces: Sequence[RankTrace], steps: range, out: TextIO) -> None:
     config = {"displaylogo": False, "responsive": True, "showSendToCloud": False}
 
     def draw(figure: Plot, name: str, with_library: bool) -> str:
-        figure["layout"] |= {"template": "plotly_white", "margin": {"t": 30, "b": 45, "r": 10}}
+        figure["layout"] |= {"template": "plotly_white", "margin": {"t": 55, "b": 45, "r": 10}}
         options = {"config": config, "div_id": name, "include_plotlyjs": with_library}
         height = figure["layout"]["height"]
         return str(to_html(figure, full_html=False, default_height=f"{height}px", **options))
@@ -145,7 +148,7 @@ def _timeline(ranks: Sequence[Samples]) -> Plot:
             "type": "bar",
             "orientation": "h",
             "name": category,
-            "marker": {"color": colour, "line": {"width": 0.5, "color": "rgba(0, 0, 0, 0.35)"}},
+            "marker": {"color": colour, "line": _ALARM_OUTLINE if colour == _ALARM else _OUTLINE},
             "width": 0.9,
             "hoverinfo": "text",
             "textposition": "inside",
@@ -158,7 +161,7 @@ def _timeline(ranks: Sequence[Samples]) -> Plot:
     ]
     labels = [f"rank {rank.trace.rank} " for rank in ranks]
     layout = {
-        "height": 110 + 20 * row,
+        "height": 135 + 20 * row,
         "barmode": "overlay",
         "uniformtext": {"mode": "hide", "minsize": 10},
         "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},

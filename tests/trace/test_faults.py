@@ -70,8 +70,8 @@ def test_a_collective_called_on_one_rank_only(tmp_path):
             dist.all_reduce(torch.ones(1), group=group)
 
     def look_then_release():
-        wait_until(lambda: all_ranks_wrote(tmp_path, "in post_step > log_total", ranks=2))
-        seen.append(cli("summary", tmp_path).out)
+        wait_until(lambda: all_ranks_wrote(tmp_path, "missing: it is at step 2", ranks=2))
+        seen.extend(cli(command, tmp_path).out for command in ("summary", "diff"))
         dist.all_reduce(torch.ones(1), group=group)
 
     rescuer = threading.Thread(target=look_then_release)
@@ -84,6 +84,7 @@ def test_a_collective_called_on_one_rank_only(tmp_path):
         assert "Rank 0 is missing: it is at step 2, in post_step > log_total (trace/" in seen[0]
         assert "in log_total: dist.all_reduce(torch.ones(1), group=group)" in seen[0]
         assert re.search(r"Rank 1 has stood still for .* at step 3, in wait in fit\(\):", seen[0])
+        assert "part at step 2.\n  rank 0: ends inside post_step > log_total" in seen[1]
 
 
 def test_two_runs_that_differ_by_one_pack(tmp_path):
