@@ -83,7 +83,7 @@ def between_ranks(run: Sequence[RankTrace]) -> tuple[bool, list[str]]:
     def shared_values(entries: Iterator[Entry]) -> Iterator[Moment]:
         for moment in _values(entries):
             name = moment.what.name if isinstance(moment.what, Change) else None
-            if name == "lr" or (name == "weights" and not first.trace.sharded):
+            if name == "lr" or (name == "weights" and not any(each.sharded for each in run)):
                 yield moment
 
     lines = [f"{first.trace.name} and {len(others)} more"]

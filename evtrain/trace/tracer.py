@@ -168,10 +168,8 @@ class Tracer:
 
     def _prepare(self, call: Handler, event: Any) -> Any:
         layout = call(event)
-        if isinstance(layout, Layout):
-            self._sink.note(sharded=layout.sharded)
-            if self._watch is not None:
-                self._watch.prepared = True
+        if self._watch is not None and isinstance(layout, Layout):
+            self._watch.begin(layout)
         return layout
 
     def _skip(self, call: Handler, event: Any) -> None:

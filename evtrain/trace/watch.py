@@ -1,16 +1,18 @@
 """Fingerprints of the training state, taken between handlers, so that each change has an author."""
 
+import random
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy
+import torch
 from torch import Tensor
 
 from evtrain.events import BackwardEvent, BatchEvent
 from evtrain.layout import Layout
-from evtrain.randomness import RandomState
 from evtrain.trace.sink import Sink, clipped, number
 from evtrain.trace.tensors import checksum, norm, tensors_in
 
@@ -36,11 +38,19 @@ class Watch:
         self._sink = sink
         self._seen: dict[str, Sequence[int]] = {}
         # Until then, `trainer.layout` would run the prepare stage.
-        self.prepared = False
+        self._prepared = False
+
+    def begin(self, layout: Layout) -> None:
+        """The prepare stage has given this layout."""
+        self._prepared = True
+        # A backend that divides only the optimizer's work still gives each rank other weights.
+        trainable = {id(p): p.numel() for p in layout.parameters.values() if p.requires_grad}
+        own = sum(piece.numel() for piece in layout.weights())
+        self._sink.note(sharded=layout.sharded or own < sum(trainable.values()))
 
     def look(self, event: Any) -> None:
         """Fingerprint everything, and record what has changed."""
-        if not self.prepared:
+        if not self._prepared:
             return
         for reading in (*_of_event(event), *self._of_model(), *self._of_generators()):
             before = self._seen.get(reading.name)
@@ -73,13 +83,13 @@ class Watch:
         )
 
     def _of_generators(self) -> Iterator[_Reading]:
-        state = RandomState.capture(self._trainer.device)
-        _, keys, *position = state.numpy
-        yield _Reading("random.python", [zlib.crc32(array("I", state.python[1]))])
+        _, keys, *position = cast(tuple[Any, ...], numpy.random.get_state())
+        yield _Reading("random.python", [zlib.crc32(array("I", random.getstate()[1]))])
         yield _Reading("random.numpy", [zlib.crc32(keys), zlib.crc32(repr(position).encode())])
-        yield _Reading("random.torch", [checksum(state.cpu)])
-        if state.device is not None:
-            yield _Reading("random.device", [checksum(state.device)])
+        yield _Reading("random.torch", [checksum(torch.get_rng_state())])
+        if (device := self._trainer.device).type != "cpu":
+            state = torch.get_device_module(device).get_rng_state(device)
+            yield _Reading("random.device", [checksum(state)])
 
 
 def _of_event(event: Any) -> Iterator[_Reading]:

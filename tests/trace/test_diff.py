@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import evtrain
-from evtrain import ConfigError, Trace, on, veto
+from evtrain import ConfigError, Trace, on, veto, wrap
 from evtrain_plugins import ClipNorm, ClipValue
 from tests.helpers import Net, loader, quiet
 from tests.trace.helpers import cli, traced
@@ -104,6 +104,18 @@ def test_a_rank_that_edits_its_weights_is_found(tmp_path):
     status, out, _ = cli("diff", tmp_path)
     assert status == 1
     assert "Values: they part at step 1.\n  only rank 1: drift (" in out
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_each_update_other_weights_do_not_part(tmp_path):
+    @wrap("prepare", fillers=True)
+    def divide(event, proceed):
+        layout = proceed()
+        own = layout.weights()[evtrain.world().rank :: 2]
+        layout.weights = lambda: own
+
+    traced(tmp_path, divide, watch=True)
+    assert "Values: the same" in cli("diff", tmp_path).out
 
 
 @pytest.mark.ranks(2)

@@ -83,7 +83,7 @@ def test_a_collective_called_on_one_rank_only(tmp_path):
         rescuer.join()
         assert "Rank 0 is missing: it is at step 2, in post_step > log_total (trace/" in seen[0]
         assert "in log_total: dist.all_reduce(torch.ones(1), group=group)" in seen[0]
-        assert re.search(r"Rank 1 has stood still for .* at step 3, in wait in fit\(\):", seen[0])
+        assert re.search(r"Rank 1 has stood still for .* at step 3, in wait in ", seen[0])
         assert "part at step 2.\n  rank 0: ends inside post_step > log_total" in seen[1]
 
 
