@@ -8,6 +8,7 @@ from evtrain import demo
 from evtrain.checkpoint import command as checkpoint
 from evtrain.errors import CheckpointError, ConfigError
 from evtrain.text import printable
+from evtrain.trace import command as trace
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.add_command(commands)
     checkpoint.add_command(commands)
+    trace.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options) or 0)

@@ -23,6 +23,7 @@ from evtrain.metrics import LazyMeans, means
 from evtrain.packs import DEFAULT_PACKS, Pack, choose
 from evtrain.runtime import Runtime
 from evtrain.schedules import Schedules
+from evtrain.trace import with_trace_from_environment
 from evtrain.window import form_window
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ class Trainer(Verbs):
         self.packs: list[Pack] = []
         self._declarers: dict[type, Pack] = {}
         self.bus.known_names.update(DEFAULT_PACKS)
-        self._install(choose(packs, without))
+        self._install(with_trace_from_environment(choose(packs, without)))
         if self.world.size > 1 and Sharding not in self.declarations:
             raise ConfigError(
                 f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
