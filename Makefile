@@ -3,13 +3,16 @@ BIN := .venv/bin
 # A checkout that has its venv uses it. A GPU host without one uses its own torch.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint bench gpu-check offline-deps
+.PHONY: demo test soak lint bench gpu-check offline-deps
 
 demo: .venv/runtime
 	$(BIN)/evtrain demo $(ARGS)
 
 test: .venv/development
 	$(BIN)/pytest -q $(ARGS)
+
+soak: .venv/development
+	$(BIN)/pytest -q -m soak $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -16,8 +16,7 @@ from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
 from evtrain.events import BatchEvent, EvalEvent, LossFunction
 from evtrain.metrics import Meter, means
-from evtrain.randomness import random_state_kept
-from evtrain.window import Window, form_window
+from evtrain.window import Window, as_filler, form_window
 
 if TYPE_CHECKING:
     from evtrain.runtime import Runtime
@@ -132,7 +131,7 @@ class Evaluation:
             event = BatchEvent(trainer, *trainer.state.moment, batch, work.fn, meter.weight)
             event.index, event.filler, event.training = index, not window.batches, False
             if event.filler:
-                with random_state_kept(trainer.device):
+                with as_filler(trainer):
                     needs.filler_plan.run[signals.forward](event)
             elif work.predicting:
                 work.outputs.append(to_device(needs.plan.run[signals.forward](event), "cpu"))

@@ -1,6 +1,5 @@
 """The processes of a job, and the ways in which they talk."""
 
-import atexit
 import functools
 import os
 import pickle
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from evtrain.errors import ConfigError, unknown
+from evtrain.rendezvous import start_process_group
 
 T = TypeVar("T")
 _LENGTH_BYTES = 8
@@ -36,6 +36,9 @@ class World:
         self.exchanges = 0
         # If set, `observer(purpose, exchange)` makes each exchange, so that a trace can time it.
         self.observer: Callable[[str, Callable[[], Any]], Any] | None = None
+        # True while this rank runs a filler batch, which the others must not see.
+        self.filling = False
+        self._control: Any = None
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
@@ -46,20 +49,8 @@ class World:
 
     def ensure_process_group(self) -> None:
         """Start torch's default process group. Backends need one even on a single process."""
-        if dist.is_initialized():
-            return
-        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        if self.size == 1:
-            store = dist.HashStore()  # type: ignore[attr-defined]
-            dist.init_process_group(backend, store=store, rank=0, world_size=1)
-        elif missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
-            raise ConfigError(
-                f"WORLD_SIZE is {self.size}, but {', '.join(sorted(missing))} is not set. "
-                "Start the job with torchrun, or unset WORLD_SIZE."
-            )
-        else:
-            dist.init_process_group(backend)
-        atexit.register(_leave)
+        if not dist.is_initialized():
+            start_process_group(self.rank, self.size, self.device)
 
     def resolve_device(self, device: torch.device | str | None) -> torch.device:
         """The device asked for. A bare "cuda" means this rank's own."""
@@ -89,7 +80,7 @@ class World:
 
     def open_store(self) -> Any:
         """A new connection to the job's key-value store, which takes no other rank to use."""
-        return cast(Any, self._control).get_group_store().clone()
+        return self._control.get_group_store().clone()
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
@@ -121,17 +112,23 @@ class World:
         """Every rank's value, by rank. Tensors may differ in shape.
 
         With `differentiable`, each rank's tensor gets the sum of all ranks' gradients for it.
+        In a loss function, a rank that has run out of data gives a tensor with no rows.
         """
         if not isinstance(value, Tensor):
             return self.exchange("all_gather()", value)
         tensor = value if differentiable else value.detach()
         if self.size == 1:
             return [cast(T, tensor)]
-        shapes = self.exchange(f"all_gather() of {tensor.dtype}", tensor.shape)
+        ranks = self.exchange(f"all_gather() of {tensor.dtype}", (tensor.shape, self.filling))
+        shapes, fillers = zip(*ranks, strict=True)
         padding = max(shape.numel() for shape in shapes) - tensor.numel()
         padded = torch.nn.functional.pad(tensor.reshape(-1), (0, padding))
         rows = _Gather.apply(padded, self.group_for(tensor))  # type: ignore[no-untyped-call]
-        return [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
+        parts = [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
+        return [
+            part[:0] if is_filler and part.ndim and not self.filling else part
+            for part, is_filler in zip(parts, fillers, strict=True)
+        ]
 
     def reduce(self, value: T, op: Literal["sum", "mean", "max", "min"] = "sum") -> T:
         """A number, or a tensor element by element, combined over the ranks."""
@@ -213,11 +210,6 @@ class _Gather(torch.autograd.Function):
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=context.group)
         return total[dist.get_rank(context.group)], None
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def world() -> World:

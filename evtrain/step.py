@@ -13,8 +13,7 @@ from evtrain.checks import check_loss, needs_closure
 from evtrain.events import BackwardEvent, BatchEvent, StepEvent, UpdateEvent
 from evtrain.gradients import Gradients
 from evtrain.metrics import Meter, Samples, means
-from evtrain.randomness import random_state_kept
-from evtrain.window import Window
+from evtrain.window import Window, as_filler
 
 if TYPE_CHECKING:
     from evtrain.runtime import Runtime
@@ -192,7 +191,7 @@ class Step:
 
     def _run_filler(self, event: BatchEvent) -> None:
         self._before_filler.take()
-        with random_state_kept(self._trainer.device):
+        with as_filler(self._trainer):
             self._filler_plan.run[signals.micro_batch](event)
         self._before_filler.restore()
 

@@ -2,16 +2,21 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
 from evtrain.needs import Needs
+from evtrain.randomness import random_state_kept
 from evtrain.ranks import World
+
+if TYPE_CHECKING:
+    from evtrain.trainer import Trainer
 
 
 @dataclass(slots=True)
@@ -75,6 +80,17 @@ def form_window(
         # Copies, since a loss function may take its batch apart.
         window.fillers = [copy.deepcopy(model) for _ in range(max(counts) - len(batches))]
     return window
+
+
+@contextmanager
+def as_filler(trainer: "Trainer") -> Iterator[None]:
+    """What runs inside draws no random number, and gives other ranks no rows to gather."""
+    trainer.world.filling = True
+    try:
+        with random_state_kept(trainer.device):
+            yield
+    finally:
+        trainer.world.filling = False
 
 
 def require_equal(world: World, subject: str, lines: list[str]) -> None:

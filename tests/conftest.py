@@ -41,14 +41,19 @@ def pytest_pyfunc_call(pyfuncitem):
     if size == 1 and not pyfuncitem.get_closest_marker("isolated"):
         return None
     on_gpu = bool(pyfuncitem.get_closest_marker("device")) and torch.cuda.device_count() >= size
+    names = inspect.signature(pyfuncitem.obj).parameters
+    on_ranks(size, pyfuncitem.obj, on_gpu, **{name: pyfuncitem.funcargs[name] for name in names})
+    return True
+
+
+def on_ranks(size, function, on_gpu=False, /, **arguments):
+    """Call a module's function on every rank of a world of that size."""
     key = (size, on_gpu)
     if key not in _pools:
         _pools[key] = Pool(*key)
-    names = inspect.signature(pyfuncitem.obj).parameters
-    if failure := _pools[key].run(pyfuncitem.obj, {n: pyfuncitem.funcargs[n] for n in names}):
+    if failure := _pools[key].run(function, arguments):
         _pools.pop(key).close()
         pytest.fail(failure, pytrace=False)
-    return True
 
 
 def pytest_sessionfinish():

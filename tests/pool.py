@@ -19,6 +19,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def process_context():
+    """Processes that start with the slow imports done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+    return context
+
+
 def _serve(connection, environment):
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)  # loader workers start as a user's would
@@ -40,8 +47,7 @@ def _serve(connection, environment):
 
 class Pool:
     def __init__(self, size, on_gpu):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+        context = process_context()
         shared = {
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": "127.0.0.1",

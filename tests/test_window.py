@@ -136,3 +136,16 @@ def test_a_rank_with_a_short_window_keeps_its_own_statistics_clean():
 def test_a_senseless_weight_is_refused(weight):
     with pytest.raises(ConfigError, match=r"weight\(batch\) gave"):
         line_trainer(weight=lambda batch: weight).fit([rows(1)])
+
+
+@pytest.mark.ranks(2)
+def test_a_gather_in_the_loss_gets_no_rows_from_a_filler():
+    def loss(model, batch):
+        gathered = torch.cat(trainer.world.all_gather(batch * model.w, differentiable=True))
+        trainer.log("rows", len(gathered))
+        return gathered.mean()
+
+    trainer = line_trainer(loss=loss)
+    counts = record(trainer, "on_metrics", lambda event: event.metrics["rows"])
+    trainer.fit(split([rows(1, 1), rows(3, 3), rows(5, 5)]))
+    assert (counts, trainer.model.w.item()) == ([4, 2], -7)

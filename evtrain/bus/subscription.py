@@ -86,6 +86,11 @@ class Subscription:
         """Every name by which `before=` and `after=` can refer to this handler."""
         return {self.name, self.label} | (set() if self.pack is None else pack_names(self.pack))
 
+    @property
+    def spent(self) -> bool:
+        """Whether it was removed, or has had the one turn of `once=True`."""
+        return self.call is _step_aside
+
     def references(self, side: Literal["before", "after"]) -> list[str]:
         names = self.options.get(side, ())
         return [names] if isinstance(names, str) else list(names)
@@ -93,7 +98,7 @@ class Subscription:
     def run_as(self, work: Handler) -> None:
         """Put `work` in the handler's place, behind the same filters."""
         self.work = work
-        if self.call is not _step_aside:
+        if not self.spent:
             self.call = self._filtered()
 
     def retire(self) -> None:

@@ -136,11 +136,7 @@ def _own_state(runtime: "Runtime", event: CheckpointEvent) -> dict[str, Any]:
     return {
         "random": randomness.capture(runtime.trainer.device),
         "data": runtime.data_place(),
-        "spent": [
-            [s.point.name, s.label]
-            for s in subscriptions
-            if getattr(s.call, "__name__", "") == "_step_aside"
-        ],
+        "spent": [[s.point.name, s.label] for s in subscriptions if s.spent],
         "user": event.checkpoint.per_rank,
     }
 

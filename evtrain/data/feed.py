@@ -1,5 +1,6 @@
 """This rank's place in the data."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -34,6 +35,9 @@ class Feed:
         self._drained = False
         self._reading = False
         self._left: int | None = None
+        # Left to the cycle collector, a loader's iterator waits five seconds for each worker.
+        self._open_iterator: list[Any] = []
+        weakref.finalize(self, _shut_down, self._open_iterator, self.source)
 
     def reads(self, data: Iterable[Any]) -> bool:
         """Whether `data` is what this feed was made from, perhaps marked anew."""
@@ -64,6 +68,7 @@ class Feed:
         self._reading = True
         if self._batches is None:
             self._batches = self._open(count)
+            self._open_iterator[:] = [self._batches]
         self.source.expect(self.position, count)
         ahead = self._ahead
         # At the stated length, ask once more: the end is then known without another window.
@@ -162,6 +167,7 @@ class Feed:
         )
 
     def _close(self) -> None:
+        self._open_iterator.clear()
         self._batches, self._ahead, self._drained = None, [], False
 
     def _open(self, count: int) -> Iterator[Any]:
@@ -174,6 +180,11 @@ class Feed:
         batches = source.reopen(self.position, self._place, count)
         self._place = None
         return batches
+
+
+def _shut_down(open_iterator: list[Any], source: Source) -> None:
+    open_iterator.clear()
+    source.abandon()
 
 
 def one_shot_error(role: str) -> ConfigError:

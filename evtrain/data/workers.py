@@ -16,6 +16,7 @@ from evtrain import randomness
 
 _STATE_BYTES = 16384
 _START_SECONDS = 60
+_CAN_SHIELD = hasattr(signal, "sigwaitinfo")
 
 
 class Journal:
@@ -72,7 +73,7 @@ class Start:
         self._parent = os.getpid()
 
     def __call__(self, worker: int) -> None:
-        if hasattr(signal, "sigwaitinfo"):
+        if _CAN_SHIELD:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             threading.Thread(target=self._outlive_sigterm, daemon=True).start()
         if self._rank:
@@ -100,7 +101,10 @@ def starting_with(loader: Any, start: Start) -> Iterator[None]:
         yield
         return
     start.own, loader.worker_init_fn = loader.worker_init_fn, start
+    # Workers inherit the mask, which shields them until `start` has run.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if _CAN_SHIELD else [])
     try:
         yield
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         loader.worker_init_fn = start.own

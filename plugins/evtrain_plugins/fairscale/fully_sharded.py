@@ -38,6 +38,7 @@ class FullyShardedLayout(ShardedLayout):
         self._state_names = list(self.model.state_dict(keep_vars=True))
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         self._units: list[Any] = []
+        self._gathered = False
         self._sums: dict[str, torch.Tensor] = {}
         for unit in place(trainer, blocks, broadcast=True):
             self._units.append(self._wrap(Objective(unit) if unit is self.model else unit))
@@ -92,6 +93,7 @@ class FullyShardedLayout(ShardedLayout):
         return shards
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        self._gathered = True
         if torch.is_grad_enabled():
             self._set_gradients_aside()
         try:
@@ -128,7 +130,8 @@ class FullyShardedLayout(ShardedLayout):
 
     def publish(self) -> None:
         """Whole parameters are reused while they exist, and so would go stale."""
+        gathered, self._gathered = self._gathered, False
         for unit in self._units:
-            if unit._is_root is not None and unit.has_full_params:
+            if gathered and unit._is_root is not None:
                 unit._free_full_params()
                 unit._use_fp32_param_shard()

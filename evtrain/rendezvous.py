@@ -1,0 +1,57 @@
+"""Starting torch's process group from what the launcher has put in the environment."""
+
+import atexit
+import os
+import secrets
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from evtrain.errors import ConfigError
+
+
+def start_process_group(rank: int, size: int, device: torch.device) -> None:
+    if size == 1:
+        store: Any = dist.HashStore()  # type: ignore[attr-defined]
+    elif missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
+        raise ConfigError(
+            f"WORLD_SIZE is {size}, but {', '.join(sorted(missing))} is not set. "
+            "Start the job with torchrun, or unset WORLD_SIZE."
+        )
+    else:
+        store = next(dist.rendezvous("env://"))[0]
+        store = dist.PrefixStore(_attempt_token(store, rank, size), store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(_leave)
+
+
+def _attempt_token(store: Any, rank: int, size: int) -> str:
+    """A name that this start of the job shares, and no earlier one.
+
+    torchrun keeps its store across restarts, where ranks would find dead ranks' addresses. Its
+    restart count will not do, since that differs between machines.
+    """
+    fresh = secrets.token_hex(8)
+    if rank:
+        store.set(f"evtrain/hello/{rank}", fresh)
+        token: str = store.get(f"evtrain/reply/{fresh}").decode()
+        store.set(f"evtrain/{token}/{rank}", "")
+        return token
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    waiting = list(range(1, size))
+    while waiting := [r for r in waiting if not store.check([f"evtrain/{fresh}/{r}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Ranks {waiting} never called evtrain.world() or built a Trainer.")
+        for other in waiting:
+            # A greeting may be a dead rank's, until the living one replaces it.
+            store.set(f"evtrain/reply/{store.get(f'evtrain/hello/{other}').decode()}", fresh)
+        time.sleep(0.01)
+    return fresh
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,74 @@
+"""S3, on a moto server on loopback."""
+
+import os
+from unittest import mock
+
+import pytest
+
+import evtrain
+from evtrain import CheckpointError
+from evtrain.checkpoint import lock
+from evtrain.checkpoint.storage import Folder
+from evtrain.cli import main
+from evtrain_plugins import Checkpoint
+from tests.helpers import Net, assert_same, plain_loop, quiet, shuffled
+from tests.pool import free_port
+
+
+def environment(endpoint):
+    return mock.patch.dict(
+        os.environ,
+        AWS_ENDPOINT_URL=endpoint,
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    server = pytest.importorskip("moto.server").ThreadedMotoServer(
+        "127.0.0.1", port := free_port(), False
+    )
+    with environment(url := f"http://127.0.0.1:{port}"):
+        server.start()
+        Folder("s3://bucket").system.mkdir("bucket")
+        yield url
+        server.stop()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_run_resumes_from_a_bucket(world_size, endpoint, tmp_path):
+    url = f"s3://bucket/run-{world_size}"
+    with environment(endpoint):
+        for seed, limit in enumerate([{"steps": 3}, {"epochs": 1}]):
+            packs = [Checkpoint(url, every=2, keep=1), *["fsdp"][: world_size - 1]]
+            (trainer := quiet(Net(seed), packs=packs)).fit(shuffled(), **limit)
+        assert_same(trainer, plain_loop(Net(), shuffled(), window=world_size))
+        if evtrain.world().rank == 0:
+            assert len(Folder(url).listing()) == 1
+            assert main(["checkpoint", "verify", url]) == 0
+            assert main(["checkpoint", "export", url, f"{url}-export/model.safetensors"]) == 0
+
+
+def test_a_lease_keeps_a_second_job_out_and_lapses_with_a_dead_one(endpoint, monkeypatch):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
+    folder = Folder("s3://bucket/locked")
+    first = lock.Lock(folder)
+    monkeypatch.setattr(lock, "_held_here", set())  # as in another process
+    with pytest.raises(CheckpointError, match="Another job"):
+        lock.Lock(folder)
+    first._released.set()  # it dies, and its lease stays behind
+    second = lock.Lock(folder)
+    with pytest.raises(CheckpointError, match="Another job"):
+        first.check()
+    second.release()
+    assert folder.listing() == {}
+
+
+def test_a_missing_bucket_or_an_unknown_scheme_is_named(endpoint):
+    with pytest.raises(CheckpointError, match="s3://absent/run"):
+        quiet(Net(), packs=[Checkpoint("s3://absent/run")]).fit(shuffled())
+    with pytest.raises(CheckpointError, match="Cannot reach nosuch://run"):
+        Checkpoint("nosuch://run")
