@@ -21,8 +21,8 @@ def start_process_group(rank: int, size: int, device: torch.device) -> None:
             "Start the job with torchrun, or unset WORLD_SIZE."
         )
     else:
-        store = next(dist.rendezvous("env://"))[0]
-        store = dist.PrefixStore(_attempt_token(store, rank, size), store)
+        store = next(dist.rendezvous("env://"))[0]  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_attempt_token(store, rank, size), store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave)

@@ -257,6 +257,8 @@ class Step:
         self._runtime.interrupts.holding = True
         self._undoable = self.under_way = False
         self._state.step += 1
+        self._state.micro_steps += self.window.fetched
+        self._state.items += self.window.weight
         use_up()
 
     def _abandon(self) -> None:

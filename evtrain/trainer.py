@@ -31,11 +31,16 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class State:
-    """The counters: windows finished, updates applied, and epochs finished."""
+    """The counters: windows finished, updates applied, and epochs finished.
+
+    `micro_steps` counts the batches in those windows, and `items` their weights, over all ranks.
+    """
 
     step: int = 0
     updates: int = 0
     epoch: int = 0
+    micro_steps: int = 0
+    items: float = 0
     epoch_began: int = 0  # the step at which this epoch began
     validated: int = 0  # the step after which `fit` last validated
 
