@@ -7,9 +7,11 @@ from evtrain.checks import needs_closure
 from evtrain.data.batches import map_tensors
 from evtrain.data.marks import per_rank, split
 from evtrain.errors import CheckpointError, ConfigError, NonFiniteError, Terminated
+from evtrain.evaluation import plain_call
 from evtrain.events import Event
 from evtrain.layout import Layout
 from evtrain.packs import DEFAULT_PACKS, Bundle, Pack
+from evtrain.phases import every
 from evtrain.ranks import World, world
 from evtrain.schedules import on_metric, per_epoch
 from evtrain.trace import Trace
@@ -34,12 +36,14 @@ __all__ = [
     "World",
     "concerns",
     "events",
+    "every",
     "map_tensors",
     "needs_closure",
     "on",
     "on_metric",
     "per_epoch",
     "per_rank",
+    "plain_call",
     "replace",
     "signals",
     "split",

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch.optim import Optimizer
 
 from evtrain.errors import ConfigError
 from evtrain.metrics import describe
+
+if TYPE_CHECKING:
+    from evtrain.phases import Phase
 
 
 def check_model(model: object) -> None:
@@ -46,29 +49,35 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
         raise ConfigError(f"{usage}, but it takes {signature}.") from None
 
 
-def check_optimizers(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    if not optimizers:
-        raise ConfigError("There is no optimizer. Pass one, built on model.parameters().")
+def check_optimizers(model: nn.Module, phases: Sequence["Phase"]) -> None:
+    """Phases may share parameters, but one phase must not step a parameter twice."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    seen = set()
-    for optimizer in optimizers:
-        if not hasattr(optimizer, "param_groups"):
+    for phase in phases:
+        if not phase.optimizers:
+            raise ConfigError("There is no optimizer. Pass one, built on model.parameters().")
+        seen: set[int] = set()
+        for optimizer in phase.optimizers:
+            _check_optimizer(optimizer, names, seen)
+
+
+def _check_optimizer(optimizer: Optimizer, names: dict[int, str], seen: set[int]) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise ConfigError(
+            f"The optimizer is {describe(optimizer)}. Pass a torch optimizer or a list."
+        )
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if id(parameter) not in names:
             raise ConfigError(
-                f"The optimizer is {describe(optimizer)}. Pass a torch optimizer or a list."
+                f"The {type(optimizer).__name__} optimizer holds a parameter of shape "
+                f"{list(parameter.shape)} that is not the model's. Build it on this model's "
+                "parameters(). To train several modules, put them in one nn.ModuleDict."
             )
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            if id(parameter) not in names:
-                raise ConfigError(
-                    f"The {type(optimizer).__name__} optimizer holds a parameter of shape "
-                    f"{list(parameter.shape)} that is not the model's. Build it on this model's "
-                    "parameters(). To train several modules, put them in one nn.ModuleDict."
-                )
-            if id(parameter) in seen:
-                raise ConfigError(
-                    f"{names[id(parameter)]} would be stepped twice. Give it to one parameter "
-                    "group of one optimizer."
-                )
-            seen.add(id(parameter))
+        if id(parameter) in seen:
+            raise ConfigError(
+                f"{names[id(parameter)]} would be stepped twice. Give it to one parameter group of "
+                "one optimizer."
+            )
+        seen.add(id(parameter))
 
 
 def micro_batches(given: Any) -> list[Any]:

@@ -4,7 +4,8 @@ A pack returns these from `declarations()`. Any other reads one with `trainer.de
 takes it over with `trainer.claim(kind, self)`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -26,9 +27,14 @@ class Dtypes:
 class LossScale:
     """Dynamic loss scaling: halved on an overflow, doubled after `growth_interval` updates."""
 
-    value: float = 65536.0
+    initial: float = 65536.0
     floor: float = 1.0
     growth_interval: int = 2000
+    by_phase: dict[str | None, float] = field(default_factory=dict, repr=False)
+
+    def value(self, phase: str | None = None) -> float:
+        """The scale now. Each phase has its own."""
+        return self.by_phase.get(phase, self.initial)
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,12 @@ class Clipping:
     """Gradients are clipped to `max`, as a whole by their norm, or each entry by its value."""
 
     by: Literal["norm", "value"]
-    max: float
+    max: float | Mapping[str, float]
     norm_type: float = 2.0
+
+    def limit(self, phase: str | None) -> float | None:
+        """With a `max` for each phase, those that it does not name are not clipped."""
+        return self.max if isinstance(self.max, int | float) else self.max.get(phase or "")
 
 
 @dataclass(frozen=True)
@@ -45,3 +55,8 @@ class Sharding:
     """The named pack keeps the ranks' weights equal. A job with several ranks needs one."""
 
     backend: str
+
+
+@dataclass(frozen=True)
+class Resumable:
+    """The run may be resumed at any step, so a stream's random draws must be repeatable."""

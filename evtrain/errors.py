@@ -13,8 +13,8 @@ class CheckpointError(RuntimeError):
     """A checkpoint that cannot be written or read. The message names the cause and the remedy."""
 
 
-class DataPositionError(CheckpointError):
-    """A sound checkpoint whose place in the data cannot be found in this run's."""
+class RunMismatchError(CheckpointError):
+    """A sound checkpoint of this model, which this run's data or optimizers cannot go on from."""
 
 
 class NonFiniteError(FloatingPointError):

@@ -82,6 +82,7 @@ class Evaluation:
             self._run_feed(work)
             if not work.predicting:
                 event.metrics.update(means(reporter.meter.samples, world))
+                self._trainer.bus.plan.run[signals.finish_evaluation](event)
                 reporter.meter = Meter()
                 emit[signals.on_eval_end](event)
                 work.logged_at_the_end = reporter.flush()
@@ -94,8 +95,11 @@ class Evaluation:
         event = EvalEvent(trainer, *trainer.state.moment, work.predicting, work.validating, {})
         self._passes.append(work)
         try:
+            self._runtime.reconcile_weights()
+            was_training = self._runtime.set_optimizer_mode(False)
             with _in_eval_mode(trainer.model), torch.no_grad():
                 trainer.bus.plan.run[signals.evaluation](event)
+            self._runtime.set_optimizer_mode(was_training)
         finally:
             self._passes.pop()
             work.feed.end()
@@ -141,7 +145,7 @@ class Evaluation:
 
 
 def plain_call(model: nn.Module) -> LossFunction:
-    """How `predict` calls a model when it is given no function."""
+    """How `predict` calls this model when it is given no function."""
     signature = inspect.signature(getattr(model, "_orig_mod", model).forward)
     parameters = signature.parameters.values()
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

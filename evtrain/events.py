@@ -48,7 +48,10 @@ class PrepareEvent(Event):
 
 @dataclass(slots=True, eq=False)
 class InitializeEvent(Event):
-    """A `module` from the meta device, by `name`, whose own `tensors` now need values."""
+    """A `module` from the meta device, by `name`, after its children.
+
+    `tensors` are those in it and below it that have just been given memory, by their full names.
+    """
 
     module: nn.Module
     name: str
@@ -98,13 +101,25 @@ class FetchEvent(Event):
 class StepEvent(Event):
     """A window: this rank's `batches`, and the total `weight` over all ranks.
 
-    `reason` says why the window was dropped, once it has been.
+    `reason` says why it was dropped, once it has been. A wrapper of the `step` stage, which runs
+    once for each `phase`, may set `pieces` to have each batch cut into so many.
     """
 
     batches: list[Any]
     weight: float
     _samples: dict[str, Samples]
     reason: str | None = None
+    phase: str | None = None
+    pieces: int = 1
+
+    @property
+    def last_phase(self) -> bool:
+        """Whether no other phase follows `phase` in this window."""
+        phases = self.trainer.phases
+        return (
+            len(phases) == 1
+            or self.phase == [p for p in phases if not self.count % p.every][-1].name
+        )
 
     @property
     def metrics(self) -> Mapping[str, float]:
@@ -128,6 +143,7 @@ class BatchEvent(Event):
     index: int = 0
     last: bool = True
     filler: bool = False
+    phase: str | None = None
     training: bool = True
     output: Any = None
     loss_scale: float = 1.0
@@ -165,6 +181,7 @@ class BackwardEvent(Event):
     filler: bool
     retain_graph: bool | None
     create_graph: bool
+    phase: str | None
 
 
 @dataclass(slots=True, eq=False)
@@ -176,12 +193,14 @@ class UpdateEvent(Event):
 
     gradients: "Gradients"
     optimizer: Optimizer
+    optimizers: list[Optimizer]
     closure: Callable[[], Tensor]
+    phase: str | None
 
     @property
     def last(self) -> bool:
-        """Whether `optimizer` is the last of those that step together."""
-        return self.optimizer is self.trainer.optimizers[-1]
+        """Whether `optimizer` is the last of the `optimizers`, which step together."""
+        return self.optimizer is self.optimizers[-1]
 
     @property
     def grad_norm(self) -> float:

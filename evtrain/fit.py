@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from evtrain import signals
+from evtrain.concerns import Resumable
 from evtrain.data.feed import Feed, one_shot_error
 from evtrain.errors import ConfigError, require_count
 from evtrain.events import EpochEvent, FitEvent
@@ -40,13 +41,19 @@ class Fit:
         self._check_arguments(val is not None)
         self._feed = runtime.feed = self._feed_for(train, runtime.feed)
         self._val = None if val is None else runtime.evaluation.feed(val)
+        for feed in filter(None, (self._feed, self._val)):
+            feed.source.resumable = trainer.declared(Resumable) is not None
         self._check_data()
 
     def run(self) -> None:
         runtime, state, feed = self._runtime, self._state, self._feed
         runtime.emit_turn(signals.pre_train, in_fit=True)
         runtime.take_up_data(feed)
+        if self._val and state.validated:
+            self._val.source.assume_used()
+        runtime.set_optimizer_mode(True)
         self._emit_fit(signals.on_fit_start)
+        runtime.reconcile_weights()
         if self._epochs is None and self._steps is None:
             self._epochs = state.epoch + 1
         first_step, settled = state.step, state.moment
@@ -75,6 +82,8 @@ class Fit:
             with random_state_kept(self._trainer.device):
                 runtime.evaluation.evaluate(self._val, self._trainer.loss)
         runtime.layout.drop_gradients()
+        runtime.changes.apply()
+        runtime.set_optimizer_mode(False)
         self._emit_fit(signals.on_fit_end)
         runtime.reporter.publish(runtime.reporter.flush())
         runtime.checkpoints.wait()
@@ -106,6 +115,7 @@ class Fit:
             needs,
             last=last,
             stop=runtime.stop_requested or runtime.interrupts.terminated,
+            changes=bool(runtime.changes.pending),
             metrics_span=needs.metrics_span(step + 1),
         )
         self._stopped, self._may_stop = window.stop, bool(window.needs & STOPS)

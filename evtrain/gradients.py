@@ -22,9 +22,10 @@ _EPSILON = 1e-6
 class Gradients:
     """What `event.gradients` is. Call its methods on all ranks together."""
 
-    __slots__ = ("_editing", "_layout", "_plan", "_trainer", "_value", "known_norm")
+    __slots__ = ("_editing", "_layout", "_phase", "_plan", "_trainer", "_value", "known_norm")
 
-    def __init__(self, trainer: "Trainer", layout: "Layout", plan: Plan) -> None:
+    def __init__(self, trainer: "Trainer", layout: "Layout", plan: Plan, phase: str | None) -> None:
+        self._phase = phase
         self._trainer = trainer
         self._layout = layout
         self._plan = plan
@@ -59,7 +60,9 @@ class Gradients:
 
     def clip(self, clipping: Clipping) -> None:
         """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process."""
-        limit, order = clipping.max, clipping.norm_type
+        limit, order = clipping.limit(self._phase), clipping.norm_type
+        if limit is None:
+            return
         if clipping.by == "value":
             if pieces := self._layout.gradients():
                 with torch.no_grad():

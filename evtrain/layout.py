@@ -42,6 +42,15 @@ class Shard:
     held: Tensor | None
     owner: bool = True
 
+    @property
+    def live(self) -> Tensor:
+        """`weight`, for keeping: it stays true even if the parameter's `data` is assigned."""
+        return (
+            self.held
+            if type(self.held) is nn.Parameter and self.held.shape == self.weight.shape
+            else self.weight
+        )
+
     def part(self, like_held: Tensor) -> Tensor:
         """The piece inside `held`, its gradient or its optimizer state, without any padding."""
         piece, size = local(like_held), self.weight.numel()
@@ -79,6 +88,11 @@ class Layout:
         self.model: nn.Module = trainer.model
         self.optimizers: Sequence[Optimizer] = trainer.optimizers
         self.world, self.device = trainer.world, trainer.device
+        self._phases = trainer.phases
+        # It rises whenever the shards may have changed.
+        self.version = 0
+        # Set after weights were changed on an error path, where `publish` must not be called.
+        self.unpublished = False
         self.track()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -88,6 +102,7 @@ class Layout:
 
     def track(self) -> None:
         """Note the model's parameters, and the optimizer and group that train each."""
+        self.version += 1
         self.parameters = dict(self.named_parameters())
         first: dict[int, str] = {}
         # A tied weight has several names. The first stands for all.
@@ -100,15 +115,15 @@ class Layout:
         self._trained = [self.parameters[name] for name in self.names if name in self.assigned]
         self.note_outline()
 
-    def assignments(self, names: dict[int, str]) -> dict[str, tuple[Optimizer, int]]:
-        """The optimizer and the group's index, by name, of the tensors whose ids are in `names`."""
-        return {
-            names[id(parameter)]: (optimizer, index)
-            for optimizer in self.optimizers
-            for index, group in enumerate(optimizer.param_groups)
-            for parameter in group["params"]
-            if id(parameter) in names
-        }
+    def assignments(self, names: dict[int, str]) -> dict[str, dict[Optimizer, int]]:
+        """For each tensor whose id is in `names`: its optimizers, and its group's index in each."""
+        assigned: dict[str, dict[Optimizer, int]] = {}
+        for optimizer in self.optimizers:
+            for index, group in enumerate(optimizer.param_groups):
+                for parameter in group["params"]:
+                    if id(parameter) in names:
+                        assigned.setdefault(names[id(parameter)], {})[optimizer] = index
+        return assigned
 
     def note_outline(self) -> None:
         self._tracked = self._outline()
@@ -119,7 +134,7 @@ class Layout:
 
     def refresh(self) -> None:
         """Follow such a change. It runs between windows, on all ranks together."""
-        check_optimizers(self.model, self.optimizers)
+        check_optimizers(self.model, self._phases)
         self.track()
 
     def shards(self) -> dict[str, Shard]:
@@ -132,6 +147,12 @@ class Layout:
         held = parameter if name in self.assigned else None
         owner = index % self.world.size == self.world.rank
         return Shard(parameter.shape, 0, parameter.detach(), held, owner)
+
+    def follow(self, pieces: dict[str, Tensor]) -> None:
+        """Keep these pieces, by name, in step with the shards whenever those are divided anew."""
+
+    def adopt_edits(self) -> None:
+        """Take changes made to the model's own parameters into the shards, if those are copies."""
 
     def publish(self) -> None:
         """Make the model compute with the shards' weights, after they were changed by hand."""
@@ -188,6 +209,9 @@ class Layout:
     def write_gradient(self, name: str, value: Tensor) -> None:
         parameter = self.parameters[name]
         parameter.grad = torch.empty_like(parameter).copy_(value.to_dense())
+
+    def drop_gradient(self, name: str) -> None:
+        self.parameters[name].grad = None
 
     def drop_gradients(self) -> None:
         """Forget all gradients, those that a backend hides included. It runs no collective."""

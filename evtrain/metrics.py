@@ -47,19 +47,19 @@ class Meter:
                 f"The metric {name!r} is {describe(value)}. Log one number, such as its mean."
             )
 
-    def log_output(self, output: Any) -> None:
+    def log_output(self, output: Any, prefix: str = "") -> None:
         """Add a loss, or the scalars of a mapping, passing over logits and the like."""
         if isinstance(output, Tensor) and not output.ndim:
-            self.add("loss", output.detach())
+            self.add(f"{prefix}loss", output.detach())
         elif isinstance(output, Mapping):
             for name, value in output.items():
                 is_scalar = isinstance(value, Real) or (
                     isinstance(value, Tensor) and not value.ndim
                 )
                 if is_scalar or name == "loss":
-                    self.log(name, value)
+                    self.log(f"{prefix}{name}", value)
         else:
-            self.log("loss", output)
+            self.log(f"{prefix}loss", output)
 
 
 def describe(value: object) -> str:

@@ -18,8 +18,14 @@ NORM = 64  # a handler may read the norm on one rank alone, or after clipping
 METRICS = 128  # someone listens to on_metrics
 LATE_GRADIENTS = 256  # a listener may run a backward pass of its own
 STOPS = 512  # a handler may call stop()
+CHANGES = 1024  # freeze, unfreeze or set_lr has been called
+WEIGHT_EDITS = 2048  # a listener may change weights between updates
 
 _IN_A_STEP = signals.ALL[signals.ALL.index(signals.fetch) : signals.ALL.index(signals.on_fit_end)]
+_BETWEEN_UPDATES = (
+    *(signals.post_optimizer_step, signals.post_step, signals.pre_step, signals.between_steps),
+    *(signals.on_epoch_start, signals.on_epoch_end),
+)
 # Options that mark a handler as part of the machinery, and no user's.
 _MACHINERY = {"pure", "fillers", "fallback", "concern"}
 
@@ -54,6 +60,7 @@ class Needs:
                 for s in plan.handlers(signals.optimizer_step, "wrap", "replace")
             ),
             METRICS: self._intervals,
+            WEIGHT_EDITS: any(impure(point, "on") for point in _BETWEEN_UPDATES),
             LATE_GRADIENTS: impure(signals.post_backward),
             STOPS: self._intervals
             or any(

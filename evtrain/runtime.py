@@ -1,5 +1,6 @@
 """What the loops share behind the trainer's public face."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,11 +10,12 @@ from torch.nn.parameter import is_lazy
 from evtrain import signals
 from evtrain.buffers import buffer_slots, share_buffers
 from evtrain.bus import Signal
+from evtrain.changes import Changes
 from evtrain.checkpoint.access import Checkpoints
 from evtrain.checks import check_optimizers
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer
-from evtrain.errors import ConfigError
+from evtrain.errors import ConfigError, RunMismatchError
 from evtrain.evaluation import Evaluation
 from evtrain.events import (
     BackwardEvent,
@@ -23,11 +25,10 @@ from evtrain.events import (
     NormEvent,
     PrepareEvent,
     TurnEvent,
-    UpdateEvent,
 )
 from evtrain.interrupts import Interrupts
 from evtrain.layout import Layout
-from evtrain.needs import LATE_GRADIENTS, Needs
+from evtrain.needs import Needs
 from evtrain.reporting import Reporter
 from evtrain.sharding.layout import ShardedLayout
 from evtrain.sharding.optimizers import require_free
@@ -38,6 +39,7 @@ from evtrain.window import require_equal
 if TYPE_CHECKING:
     from evtrain.trainer import Trainer
 
+logger = logging.getLogger("evtrain")
 T = TypeVar("T")
 
 
@@ -60,7 +62,10 @@ class Runtime:
         self._needs: Needs | None = None
         self._depth = 0
         self.checkpoints = Checkpoints(self)
+        self.changes = Changes(self)
         self.has_trained = False
+        # For optimizers with modes. None while theirs is not known, as after a load.
+        self.optimizers_training: bool | None = None
         self.first_trainable: dict[str, bool] = {}
         self.warned: set[str] = set()
         # A loaded place in the data, which waits for `fit` to bring the data.
@@ -69,11 +74,11 @@ class Runtime:
         defaults: dict[Any, Callable[[Any], Any]] = {
             signals.prepare: self.place_model,
             signals.initialize: reset_module,
-            signals.finish_gradients: self.finish_gradients,
+            signals.finish_gradients: self.step.accumulation.finish_gradients,
             signals.write_checkpoint: self.checkpoints.write,
             signals.fetch: self.read_data,
             signals.step: self.step.train,
-            signals.micro_batch: self.step.forward_and_backward,
+            signals.micro_batch: self.step.accumulation.forward_and_backward,
             signals.forward: self.call_model,
             signals.backward: self.differentiate,
             signals.grad_norm: self.measure_norm,
@@ -96,9 +101,6 @@ class Runtime:
     def differentiate(self, event: BackwardEvent) -> None:
         event.loss.backward(retain_graph=event.retain_graph, create_graph=event.create_graph)
 
-    def finish_gradients(self, event: UpdateEvent) -> None:
-        self.layout.finish_gradients(late=bool(self.step.window.needs & LATE_GRADIENTS))
-
     def measure_norm(self, event: NormEvent) -> Tensor:
         return self.layout.norm(event.norm_type)
 
@@ -114,7 +116,7 @@ class Runtime:
         trainer, world = self.trainer, self.trainer.world
         plan = trainer.bus.plan
         require_free(trainer)
-        check_optimizers(trainer.model, trainer.optimizers)
+        check_optimizers(trainer.model, trainer.phases)
         if world.size > 1:
             require_equal(world, "stage handlers", self.needs().structure)
             require_equal(world, "settings", list(self._settings()))
@@ -129,7 +131,7 @@ class Runtime:
                 optimizer.load_state_dict(optimizer.state_dict())
         if world.size > 1:
             share_buffers(buffer_slots(trainer.model), world, 0)
-        self.step.track_buffers()
+        self.step.accumulation.track_buffers()
 
     def require_idle(self) -> None:
         if self.training:
@@ -137,10 +139,32 @@ class Runtime:
 
     def enter_training(self) -> None:
         self.prepare()
+        self.reconcile_weights()
         self.training = True
         model = self.trainer.model
         if not model.training and not any(module.training for module in model.modules()):
             model.train()
+
+    def reconcile_weights(self) -> None:
+        """Make the model and its shards agree, whichever was changed last."""
+        if self.layout.unpublished:
+            self.layout.unpublished = False
+            self.layout.publish()
+        else:
+            self.layout.adopt_edits()
+
+    def set_optimizer_mode(self, training: bool) -> bool:
+        """Schedule-free optimizers keep other weights for evaluation. Returns the earlier mode."""
+        before, self.optimizers_training = self.optimizers_training, training
+        if before != training:
+            switches = [
+                getattr(o, "train" if training else "eval", None) for o in self.trainer.optimizers
+            ]
+            for switch in filter(None, switches):
+                switch()
+            if any(switches):
+                self.layout.publish()
+        return bool(before)
 
     def emit_turn(self, signal: Signal[TurnEvent], in_fit: bool) -> None:
         trainer = self.trainer
@@ -163,9 +187,15 @@ class Runtime:
                 self.take_up_data(self.feed)
 
     def take_up_data(self, feed: Feed) -> None:
-        if self._stored_place is not None:
-            feed.load_state_dict(self._stored_place, self.trainer.state.epoch)
-            self._stored_place = None
+        if (place := self._stored_place) is None:
+            return
+        try:
+            feed.load_state_dict(place, self.trainer.state.epoch)
+        except RunMismatchError:
+            if not place.get("optional"):
+                raise
+            logger.warning("The data has changed since the checkpoint, so the epoch begins again.")
+        self._stored_place = None
 
     def agreed_veto(self, reason: str | None) -> str | None:
         if self.trainer.world.size == 1:

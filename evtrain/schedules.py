@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from evtrain.errors import ConfigError, unknown
+
+if TYPE_CHECKING:
+    from evtrain.phases import Phase
+
+_GROUP_RATES = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,15 @@ class Schedules:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self.all: list[Schedule] = []
-        self.per_update: list[Any] = []
-        for scheduler in given if isinstance(given, list | tuple) else [given]:
-            if scheduler is not None:
-                self.add(scheduler)
+        self._per_update: list[Any] = []
+        self.add(given)
 
     def add(self, given: Any) -> None:
+        """One scheduler, a list, or a mapping by phase. Each goes with its optimizer's phase."""
+        if given is None or isinstance(given, list | tuple | Mapping):
+            for each in given.values() if isinstance(given, Mapping) else given or ():
+                self.add(each)
+            return
         cadence: Any = "metric" if isinstance(given, ReduceLROnPlateau) else "update"
         schedule = given if isinstance(given, Schedule) else Schedule(given, cadence)
         scheduler = schedule.scheduler
@@ -53,7 +61,7 @@ class Schedules:
             )
         self.all.append(schedule)
         if schedule.cadence == "update":
-            self.per_update.append(scheduler)
+            self._per_update.append(scheduler)
 
     def require_no_metric(self) -> None:
         for schedule in self.all:
@@ -62,6 +70,31 @@ class Schedules:
                     f"The {type(schedule.scheduler).__name__} steps on {schedule.metric!r} after "
                     "each validation, and there is none. Pass validation data to fit()."
                 )
+
+    def after_update(self, phase: "Phase") -> None:
+        for scheduler in self._per_update:
+            # One that names no optimizer goes with the first.
+            if getattr(scheduler, "optimizer", self._optimizers[0]) in phase.optimizers:
+                scheduler.step()
+
+    def rescale(self, optimizers: Sequence[Optimizer], factor: float) -> None:
+        """Multiply these optimizers' rates, and every rate that their schedulers work from."""
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            for key in group.keys() & _GROUP_RATES:
+                # A tensor is changed in place, since compiled code may hold it.
+                group[key] *= factor
+        schedulers = [schedule.scheduler for schedule in self.all]
+        while schedulers:
+            scheduler = schedulers.pop()
+            schedulers += getattr(scheduler, "_schedulers", [])
+            is_scaled = getattr(scheduler, "optimizer", None) in optimizers
+            # A plateau scheduler works from the current rate, and its floor is the user's.
+            if is_scaled and not isinstance(scheduler, ReduceLROnPlateau):
+                for key, value in list(vars(scheduler).items()):
+                    if key.endswith("_lrs") or key == "_last_lr":
+                        setattr(scheduler, key, [rate * factor for rate in value])
+                    elif key == "eta_min":
+                        scheduler.eta_min = value * factor
 
     def after_epoch(self) -> None:
         for schedule in self.all:

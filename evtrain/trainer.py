@@ -1,7 +1,7 @@
 """The trainer's public face."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +12,7 @@ from evtrain import ranks, signals
 from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
 from evtrain.checks import check_function, check_model, check_optimizers, micro_batches
-from evtrain.concerns import Sharding
+from evtrain.concerns import Resumable, Sharding
 from evtrain.data.batches import default_weight
 from evtrain.errors import ConfigError, Terminated, require_count
 from evtrain.evaluation import plain_call
@@ -21,12 +21,14 @@ from evtrain.fit import Fit
 from evtrain.layout import Layout
 from evtrain.metrics import LazyMeans, means
 from evtrain.packs import DEFAULT_PACKS, Pack, choose
+from evtrain.phases import Paced, all_losses, form_phases
 from evtrain.runtime import Runtime
 from evtrain.schedules import Schedules
 from evtrain.trace import with_trace_from_environment
 from evtrain.window import form_window
 
 T = TypeVar("T")
+Optimizers = Optimizer | Sequence[Optimizer]
 
 
 @dataclass(slots=True)
@@ -34,11 +36,13 @@ class State:
     """The counters: windows finished, updates applied, and epochs finished.
 
     `micro_steps` counts the batches in those windows, and `items` their weights, over all ranks.
+    With phases, `updates` is the sum of `phase_updates`.
     """
 
     step: int = 0
     updates: int = 0
     epoch: int = 0
+    phase_updates: dict[str, int] = field(default_factory=dict)
     micro_steps: int = 0
     items: float = 0
     epoch_began: int = 0  # the step at which this epoch began
@@ -56,7 +60,8 @@ class Trainer(Verbs):
         model: The module. It is moved, cast and sharded in place, when first used.
         loss: `loss(model, batch)` returns a scalar, or a mapping with `"loss"` whose other
             scalars are logged.
-        optimizer: A torch optimizer, or a list of them that step together.
+        optimizer: A torch optimizer, or a list of them that step together. With `loss` and
+            `optimizer` as mappings, each key is a phase, and they run in turn on every window.
         scheduler: One or a list, stepped per update. See `per_epoch` and `on_metric`.
         packs: Packs, their names, and functions or modules with marked handlers.
         without: Names from `DEFAULT_PACKS` to leave out.
@@ -68,8 +73,8 @@ class Trainer(Verbs):
     def __init__(
         self,
         model: nn.Module,
-        loss: LossFunction,
-        optimizer: Optimizer | Sequence[Optimizer] | None,
+        loss: LossFunction | Mapping[str, LossFunction | Paced],
+        optimizer: Optimizers | Mapping[str, Optimizers] | None,
         *,
         scheduler: Any = None,
         packs: Any = (),
@@ -80,13 +85,16 @@ class Trainer(Verbs):
     ) -> None:
         super().__init__(Bus(signals.ALL))
         check_model(model)
-        check_function("loss", loss, "model", "batch")
         require_count("accumulate", accumulate)
-        self.model, self.loss, self.accumulate = model, loss, accumulate
+        self.phases = form_phases(loss, optimizer)
+        self.model, self.loss, self.accumulate = model, all_losses(self.phases), accumulate
         self.weight = default_weight if weight is None else weight
         check_function("weight", self.weight, "batch")
-        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self.optimizers = [each for each in given if each is not None]
+        listed = [each for phase in self.phases for each in phase.optimizers]
+        # With one phase it is the same list, to which a pack may add the optimizer that it builds.
+        self.optimizers = (
+            self.phases[0].optimizers if len(self.phases) == 1 else [*dict.fromkeys(listed)]
+        )
         self.schedules = Schedules(scheduler, self.optimizers)
         self.state = State()
         self.world = ranks.world()
@@ -102,7 +110,7 @@ class Trainer(Verbs):
                 f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
                 'Take "ddp" out of without=, or add DDP() or another sharding pack.'
             )
-        check_optimizers(model, self.optimizers)
+        check_optimizers(model, self.phases)
 
     def fit(
         self,
@@ -174,13 +182,29 @@ class Trainer(Verbs):
             path: A folder or URL, written under any backend and by any number of ranks.
             weights_only: Take the parameters and buffers, and nothing else.
             keep_schedule: Keep this run's learning rates, other group settings and schedulers.
-            restart_data: Begin the epoch again.
+            restart_data: If the stored place cannot be found in this run's data, begin the epoch
+                again. Otherwise that is an error.
         """
         self._runtime.checkpoints.load(path, weights_only, keep_schedule, restart_data)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""
         self._runtime.reporter.meter.log(name, value)
+
+    def freeze(self, *patterns: str) -> None:
+        """Stop training the parameters or modules that match these globs, or all of them.
+
+        From a handler, this and `unfreeze` and `set_lr` take effect at the next window.
+        """
+        self._runtime.changes.freeze(patterns)
+
+    def unfreeze(self, *patterns: str) -> None:
+        """Train what matches these globs again. With none, only what `freeze` has frozen."""
+        self._runtime.changes.unfreeze(patterns)
+
+    def set_lr(self, value: float, phase: str | None = None) -> None:
+        """Set the first group's learning rate. Other groups and the schedule scale with it."""
+        self._runtime.changes.set_lr(value, phase)
 
     def stop(self) -> None:
         """End the running `fit` after this window, on every rank."""
@@ -200,6 +224,7 @@ class Trainer(Verbs):
         layout = self.layout
         if layout.sharded:
             self.world.exchange("full_state_dict()", None)
+        self._runtime.reconcile_weights()
         return layout.full_state_dict()
 
     @property
@@ -251,7 +276,7 @@ class Trainer(Verbs):
             bus.declare(*pack.signals)
             for declaration in pack.declarations():
                 kind = type(declaration)
-                if self._declarers.setdefault(kind, pack) is not pack:
+                if self._declarers.setdefault(kind, pack) is not pack and kind is not Resumable:
                     raise ConfigError(
                         f"{self._declarers[kind]!r} and {pack!r} both declare {kind.__name__}. "
                         "Keep one."
@@ -289,10 +314,17 @@ class Trainer(Verbs):
         try:
             if not runtime.has_trained:
                 runtime.emit_turn(signals.pre_train, in_fit=False)
-            needs = runtime.needs()
+            runtime.set_optimizer_mode(True)
+            needs, changes = runtime.needs(), bool(runtime.changes.pending)
             span = needs.metrics_span(self.state.step + 1)
             window = form_window(
-                world, "train_step()", batches, self.weight, needs, metrics_span=span
+                world,
+                "train_step()",
+                batches,
+                self.weight,
+                needs,
+                changes=changes,
+                metrics_span=span,
             )
             if not window.fetched:
                 raise ConfigError("train_step was given no batch. Pass a list of at least one.")

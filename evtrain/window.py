@@ -9,9 +9,10 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any
 
+from evtrain.data.batches import cut_batch
 from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
-from evtrain.needs import Needs
+from evtrain.needs import CHANGES, Needs
 from evtrain.randomness import random_state_kept
 from evtrain.ranks import World
 
@@ -44,6 +45,7 @@ def form_window(
     *,
     last: bool = False,
     stop: bool = False,
+    changes: bool = False,
     metrics_span: int = 0,
 ) -> Window:
     """Weigh this rank's batches, and agree the rest in one small collective."""
@@ -52,7 +54,7 @@ def form_window(
         if weight := _weight_of(batch, weigh):
             batches.append(batch)
             weights.append(weight)
-    own = (sum(weights), len(fetched), last, stop, needs.bits, metrics_span)
+    own = (sum(weights), len(fetched), last, stop, needs.bits | changes * CHANGES, metrics_span)
     if world.size == 1:
         return Window(batches, weights, *own)
 
@@ -80,6 +82,21 @@ def form_window(
         # Copies, since a loss function may take its batch apart.
         window.fillers = [copy.deepcopy(model) for _ in range(max(counts) - len(batches))]
     return window
+
+
+def in_pieces(
+    window: Window, pieces: int, weigh: Callable[[Any], float]
+) -> tuple[list[Any], list[float]]:
+    """This rank's batches and fillers cut smaller, and the weights of those that are no fillers."""
+    batches, weights = [], []
+    for batch, weight in zip(window.batches, window.weights, strict=True):
+        parts = [(part, _weight_of(part, weigh)) for part in cut_batch(batch, pieces)]
+        total = sum(own for _, own in parts)
+        batches += [part for part, own in parts if own]
+        weights += [weight * own / total for _, own in parts if own]
+    for filler in window.fillers:
+        batches.append(max(cut_batch(filler, pieces), key=weigh))
+    return batches, weights
 
 
 @contextmanager

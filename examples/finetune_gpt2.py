@@ -1,7 +1,7 @@
 """Fine-tune distilgpt2 on a text file, one paragraph an example.
 
     python examples/finetune_gpt2.py book.txt
-    torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt --pack bf16-mixed
+    torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt --lora --pack zero3
 
 Batches are padded, and hold unequal numbers of tokens. The trainer weighs each by its tokens, so
 a window gives the update of one large batch.
@@ -31,6 +31,12 @@ def load_model(dropout):
     return AutoModelForCausalLM.from_pretrained(MODEL, **rates)
 
 
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))
+
+
 def load_collate():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
@@ -56,13 +62,14 @@ def read_paragraphs(path):
     return paragraphs
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--lora", action="store_true", help="train adapters alone, with peft")
     parser.add_argument("--pack", action="append", default=[], help="a pack's name; repeatable")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     paragraphs = read_paragraphs(options.text)
     held_out = min(len(paragraphs) // 10, 32)
@@ -74,10 +81,12 @@ def main():
 
     torch.manual_seed(0)
     model = load_model(options.dropout)
+    if options.lora:
+        model = with_lora(model)
     trainer = evtrain.Trainer(
         model,
         loss,
-        torch.optim.AdamW(model.parameters(), lr=5e-5),
+        torch.optim.AdamW(model.parameters(), lr=1e-3 if options.lora else 5e-5),
         packs=[ClipNorm(1.0), *options.pack],
         accumulate=max(1, WINDOW // evtrain.world().size),
     )
@@ -86,6 +95,7 @@ def main():
     after = trainer.evaluate(val)["loss"]
     if trainer.world.rank == 0:
         print(f"held-out loss: {before:.5f} before, {after:.5f} after")
+    return before, after
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pytest
 from evtrain.cli import main
 from evtrain.demo import read_text
 from tests.helpers import run_python
+from tests.sharding.backends import BACKENDS
 
 
 def demo(*options, ranks=1):
@@ -21,6 +22,13 @@ def test_the_demo_learns_the_same_on_one_rank_and_two():
     output, on_two = demo(ranks=2)
     assert on_two == pytest.approx(losses, abs=1e-3)  # they are printed to four digits
     assert output.count("ddp.replicate") == 1
+
+
+@pytest.mark.soak
+def test_the_demo_gives_the_same_curve_under_torchrun_with_each_backend():
+    _, expected = demo()
+    for backend in BACKENDS[:-1]:
+        assert demo("--pack", backend, ranks=2)[1] == pytest.approx(expected, abs=1e-3), backend
 
 
 def test_text_saved_on_windows_is_the_same_text(tmp_path):

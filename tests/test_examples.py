@@ -4,15 +4,17 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from tests.conftest import on_ranks
 from tests.helpers import assert_same, quiet, run_python, weights
+from tests.sharding.backends import BACKENDS
 
-pytestmark = pytest.mark.hub
+hub = pytest.mark.hub
 
 
 @pytest.fixture
 def text_file(tmp_path):
     path = tmp_path / "text.txt"
-    path.write_text(topics["types"][:6000], encoding="utf-8")
+    path.write_text(topics["types"][:3000], encoding="utf-8")
     return path
 
 
@@ -22,11 +24,55 @@ def held_out_losses(text_file, *options, ranks=1):
     return [float(loss) for loss in re.findall(r"\d+\.\d+", output)]
 
 
+@hub
 def test_fine_tuning_lowers_the_held_out_loss(text_file):
     before, after = held_out_losses(text_file)
     assert after < before
 
 
+@hub
+@pytest.mark.soak
+def test_fine_tuning_gives_the_same_losses_under_torchrun_with_each_backend(text_file):
+    expected = held_out_losses(text_file)
+    for backend in BACKENDS[:-1]:
+        losses = held_out_losses(text_file, "--pack", backend, ranks=2)
+        assert losses == pytest.approx(expected, abs=2e-5), backend  # printed to five places
+
+
+def compare_lora(text_file):
+    from examples.finetune_gpt2 import main
+
+    options = [str(text_file), "--steps=2", "--dropout=0", "--lora", "--pack"]
+    (before, after), *others = (
+        main([*options, name]) for name in ("ddp", "fsdp", "zero2", "zero3")
+    )
+    assert after < before
+    assert others == [pytest.approx((before, after), abs=1e-5)] * 3
+
+
+@hub
+def test_lora_is_the_same_under_fsdp_and_zero(text_file):
+    on_ranks(2, compare_lora, text_file=text_file)
+
+
+def test_digits_pass_97_percent(tmp_path, capsys):
+    from examples import digits
+
+    digits.main(tmp_path)
+    assert float(capsys.readouterr().out.split()[-1]) > 0.97
+    assert list(tmp_path.rglob("events.out.tfevents*"))
+
+
+def test_the_gan_finds_the_ring(capsys):
+    from examples import gan
+
+    gan.main(steps=1500)
+    mean, spread, _ = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
+    assert abs(mean - 2) < 0.3
+    assert spread < 0.4
+
+
+@hub
 def test_distilgpt2s_accumulated_update_is_one_large_batchs():
     from examples import finetune_gpt2 as example
 

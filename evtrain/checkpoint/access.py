@@ -28,6 +28,7 @@ class Checkpoints:
     ) -> bool:
         trainer = self._trainer
         folder = self._begin("save()", path)
+        self._runtime.changes.apply()
         event = CheckpointEvent(
             trainer, *trainer.state.moment, str(folder), CheckpointValues(), metrics, wait, then
         )
@@ -46,6 +47,8 @@ class Checkpoints:
     def load(self, path: Any, weights_only: bool, keep_schedule: bool, restart_data: bool) -> None:
         folder = runs.find(self._begin("load()", path))
         Loading(self._runtime, folder, weights_only, keep_schedule, restart_data).run()
+        if self._runtime.training:
+            self._runtime.set_optimizer_mode(True)
 
     def wait(self) -> None:
         self.writer.wait()
@@ -67,5 +70,6 @@ class Checkpoints:
         if len(set(paths)) > 1:
             raise ConfigError(f"The ranks gave {purpose} different paths: {paths[:2]}. Give one.")
         runtime.prepare()
+        runtime.reconcile_weights()
         self.writer.wait()
         return folder

@@ -14,7 +14,7 @@ from evtrain.checkpoint.saving import group_members, stateful_packs
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import ByShard
 from evtrain.data.transfer import to_device
-from evtrain.errors import CheckpointError, DataPositionError
+from evtrain.errors import CheckpointError, RunMismatchError
 from evtrain.events import CheckpointEvent, CheckpointValues
 from evtrain.layout import Shard
 
@@ -75,14 +75,20 @@ class Loading:
                 raise failure or theirs
         return result
 
-    def _mismatch(self, what: str, remedy: str) -> CheckpointError:
-        return CheckpointError(f"{self._folder} does not fit this run: {what}. {remedy}")
+    def _mismatch(
+        self, what: str, remedy: str, kind: type[CheckpointError] = CheckpointError
+    ) -> CheckpointError:
+        return kind(f"{self._folder} does not fit this run: {what}. {remedy}")
 
     def _check(self, documents: list[dict[str, Any]]) -> None:
         self._reader.index(documents)
         common = self._stored = documents[0]["common"]
+        # For each optimizer's number and parameter's name, the rank that stored its counters.
         self._with_state = {
-            name: rank for rank, d in enumerate(documents) for name in d["optimizer"]
+            (number, name): rank
+            for rank, document in enumerate(documents)
+            for number, names in enumerate(document["optimizer"])
+            for name in names
         }
         layout, remedy = self._layout, "Load it into the model that wrote it."
         shapes = common["shapes"] | {
@@ -100,28 +106,32 @@ class Loading:
 
     def _check_optimizers(self, common: dict[str, Any]) -> None:
         trainer = self._trainer
-        theirs, ours = (
-            [o["class"] for o in common["optimizers"]],
-            [type(o).__name__ for o in trainer.optimizers],
-        )
+        theirs = [optimizer["class"] for optimizer in common["optimizers"]]
+        ours = [type(optimizer).__name__ for optimizer in trainer.optimizers]
         if theirs != ours:
-            raise self._mismatch(
-                f"its optimizers are {theirs}, not {ours}", "Pass weights_only=True."
-            )
+            what = f"its optimizers are {theirs}, not {ours}"
+            raise self._mismatch(what, "Pass weights_only=True.", RunMismatchError)
         if self._keep_schedule:
             return
         remedy = "Build them as that run did, or pass keep_schedule=True to keep this run's."
-        if [optimizer["members"] for optimizer in common["optimizers"]] != group_members(trainer):
-            raise self._mismatch("its parameter groups have other members", remedy)
+        for stored, groups in zip(common["optimizers"], group_members(trainer), strict=True):
+            if stored["members"][: len(groups)] != groups:
+                raise self._mismatch("its groups have other members", remedy, RunMismatchError)
         theirs = [scheduler["class"] for scheduler in common["schedulers"]]
         ours = [type(schedule.scheduler).__name__ for schedule in trainer.schedules.all]
         if theirs != ours:
-            raise self._mismatch(f"its schedulers are {theirs}, not {ours}", remedy)
+            what = f"its schedulers are {theirs}, not {ours}"
+            raise self._mismatch(what, remedy, RunMismatchError)
 
     def _make_room_for_state(self) -> None:
-        """A backend may keep no place for the optimizer state of a parameter that is frozen."""
+        """For groups that were added during the run, and for parameters that are frozen now."""
         layout = self._layout
-        wanted = [layout.parameters[name] for name in self._with_state if name in layout.assigned]
+        for optimizer, stored in zip(layout.optimizers, self._stored["optimizers"], strict=True):
+            for names in (
+                () if self._keep_schedule else stored["members"][len(optimizer.param_groups) :]
+            ):
+                optimizer.add_param_group({"params": [layout.parameters[name] for name in names]})
+        wanted = [layout.parameters[name] for _, name in self._with_state]
         frozen = [parameter for parameter in wanted if not parameter.requires_grad]
         for parameter in frozen:
             parameter.requires_grad_(True)
@@ -150,10 +160,11 @@ class Loading:
         self._check_buffers()
         if self._weights_only:
             return
+        optimizers, assigned = self._trainer.optimizers, self._layout.assigned
         self._state = {
-            name: self._stage_state(name, rank)
-            for name, rank in self._with_state.items()
-            if name in self._layout.assigned and self._shards[name].held is not None
+            (optimizers[number], name): self._stage_state(number, name, rank)
+            for (number, name), rank in self._with_state.items()
+            if optimizers[number] in assigned.get(name, ()) and self._shards[name].held is not None
         }
         source = self._world.rank % len(reader.ranks)
         self._own = reader.decoder(source, self._by_shard, self._trainer.device)(
@@ -170,10 +181,15 @@ class Loading:
                 what = f"the buffer {name} is {there} there, and {here} in the model"
                 raise self._mismatch(what, "Load it into the model that wrote it.")
 
-    def _stage_state(self, name: str, rank: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        stored = self._reader.documents[rank]["optimizer"][name]
+    def _stage_state(
+        self, number: int, name: str, rank: int
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        stored = self._reader.documents[rank]["optimizer"][number][name]
         shard = self._shards[name]
-        pieces = {key: self._piece(f"optimizer/{name}/{key}", shard) for key in stored["mirrored"]}
+        pieces = {
+            key: self._piece(f"optimizer/{number}/{name}/{key}", shard)
+            for key in stored["mirrored"]
+        }
         return pieces, self._reader.decoder(rank, self._by_shard)(stored["others"])
 
     def _stage_data(self) -> None:
@@ -181,16 +197,19 @@ class Loading:
         if data is None:
             return
         midway = data["in_epoch"] and not data["finished"]
+        data["optional"] = self._restart_data
         if ranks != self._world.size:
             data["place"]["workers"] = None
-            if midway and not data["shared"] and not self._restart_data:
-                raise DataPositionError(
-                    f"In {self._folder}, each of {ranks} ranks was partway through its own data, "
-                    f"which {self._world.size} cannot take up. Run on {ranks} ranks, or pass "
-                    "restart_data=True to begin the epoch again."
-                )
-        if midway and self._restart_data:
-            self._own["data"] = None
+            if midway and not data["shared"]:
+                if not self._restart_data:
+                    raise RunMismatchError(
+                        f"In {self._folder}, each of {ranks} ranks was partway through its own "
+                        f"data, which {self._world.size} cannot take up. Run on {ranks} ranks, or "
+                        "pass restart_data=True to begin the epoch again."
+                    )
+                self._own["data"] = None
+        if self._runtime.fitting and self._runtime.feed and not self._restart_data:
+            self._runtime.feed.translate(data)
 
     def _apply_weights(self) -> None:
         layout = self._layout
@@ -208,10 +227,9 @@ class Loading:
         trainer = self._trainer
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
-        for name in list(self._state):
-            (optimizer, index), shard = self._layout.assigned[name], self._shards[name]
-            pieces, others = self._state.pop(name)
-            group = optimizer.param_groups[index]
+        for optimizer, name in list(self._state):
+            (pieces, others), shard = self._state.pop((optimizer, name)), self._shards[name]
+            group = optimizer.param_groups[self._layout.assigned[name][optimizer]]
             assert shard.held is not None
             state = optimizer.state[shard.held] = {}
             for key, value in others.items():
@@ -236,6 +254,8 @@ class Loading:
             setattr(trainer.state, name, value)
         for name, trainable in common["trainable"].items():
             self._layout.parameters[name].requires_grad_(trainable)
+        runtime.changes.frozen, runtime.changes.pending = common["frozen"], []
+        runtime.optimizers_training = None
         for key, pack in stateful_packs(trainer):
             if key in common["packs"]:
                 pack.load_state_dict(common["packs"][key])
@@ -249,4 +269,7 @@ class Loading:
         values.per_rank = self._own["user"]
         event = CheckpointEvent(trainer, *trainer.state.moment, str(self._folder), values)
         trainer.bus.plan.emit[signals.on_load](event)
-        randomness.restore(self._own["random"], trainer.device)
+        # A rank that the saving run lacked borrows another's state only if they were seeded alike.
+        seeded_alike = len(set(self._world.exchange("load()", torch.initial_seed()))) == 1
+        if seeded_alike or self._world.rank in self._reader.ranks:
+            randomness.restore(self._own["random"], trainer.device)

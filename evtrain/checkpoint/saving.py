@@ -37,8 +37,9 @@ def stateful_packs(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
 def group_members(trainer: "Trainer") -> list[list[list[str]]]:
     """The names in each group of each optimizer."""
     members: list[list[list[str]]] = [[[] for _ in o.param_groups] for o in trainer.optimizers]
-    for name, (optimizer, index) in trainer.layout.assigned.items():
-        members[trainer.optimizers.index(optimizer)][index].append(name)
+    for name, groups in trainer.layout.assigned.items():
+        for optimizer, index in groups.items():
+            members[trainer.optimizers.index(optimizer)][index].append(name)
     return [[sorted(names) for names in groups] for groups in members]
 
 
@@ -52,18 +53,21 @@ def collect(runtime: "Runtime", event: CheckpointEvent) -> Share:
         if shard.owner and piece.numel():
             share.tensors[key], share.starts[key] = piece.detach(), shard.start
 
-    optimizer_state = {}
     for name, shard in shards.items():
         add_piece(f"model/{name}", shard, shard.weight)
-        if name not in layout.assigned or shard.held is None:
-            continue
-        state = layout.assigned[name][0].state.get(shard.held, {})
-        mirrored = [key for key, value in state.items() if shard.mirrors(key, value)]
-        for key in mirrored:
-            add_piece(f"optimizer/{name}/{key}", shard, shard.part(state[key]))
-        if state and shard.owner and shard.start == 0:
-            others = {key: value for key, value in state.items() if key not in mirrored}
-            optimizer_state[name] = {"mirrored": mirrored, "others": own.encode(others, (name,))}
+    optimizer_state: list[dict[str, Any]] = [{} for _ in trainer.optimizers]
+    for number, optimizer in enumerate(trainer.optimizers):
+        for name, shard in shards.items():
+            state = {} if shard.held is None else optimizer.state.get(shard.held, {})
+            mirrored = [key for key, value in state.items() if shard.mirrors(key, value)]
+            for key in mirrored:
+                add_piece(f"optimizer/{number}/{name}/{key}", shard, shard.part(state[key]))
+            if state and shard.owner and shard.start == 0:
+                others = {key: value for key, value in state.items() if key not in mirrored}
+                optimizer_state[number][name] = {
+                    "mirrored": mirrored,
+                    "others": own.encode(others, (name,)),
+                }
 
     shared = common.encode(_common_state(runtime, event))
     mine = own.encode(_own_state(runtime, event))
@@ -102,6 +106,7 @@ def _common_state(runtime: "Runtime", event: CheckpointEvent) -> dict[str, Any]:
         # So that an export is a folder that transformers can load.
         "config": config.to_json_string() if hasattr(config, "to_json_string") else None,  # type: ignore[union-attr]
         "counters": dataclasses.asdict(trainer.state),
+        "frozen": runtime.changes.frozen,
         "trainable": {
             name: layout.parameters[name].requires_grad
             for name, first in runtime.first_trainable.items()

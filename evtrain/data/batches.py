@@ -42,6 +42,20 @@ def map_tensors(
     return other(value)
 
 
+def cut_batch(batch: Any, pieces: int) -> list[Any]:
+    """Up to so many smaller batches. A tensor of another length goes whole into each."""
+    size = batch_size(batch) or 1
+    length = -(-size // pieces)
+
+    def piece(start: int) -> Any:
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[start : start + length] if tensor.shape[:1] == (size,) else tensor
+
+        return map_tensors(cut, batch)
+
+    return [piece(start) for start in range(0, size, length)]
+
+
 def default_weight(batch: Any) -> int:
     """How many items a loss is a mean over: the labels that count, else the batch size, else 1."""
     if not isinstance(batch, tuple | list) and isinstance(batch, Mapping):

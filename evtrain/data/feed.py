@@ -11,7 +11,7 @@ from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
 from evtrain.data.sources import Place, Source, samplers
 from evtrain.data.streams import Stream
-from evtrain.errors import ConfigError, DataPositionError
+from evtrain.errors import ConfigError, RunMismatchError
 from evtrain.ranks import World
 
 _END = object()
@@ -129,7 +129,7 @@ class Feed:
 
     def load_state_dict(self, state: Mapping[str, Any], epoch: int) -> None:
         midway = state["in_epoch"] and not state["finished"] and state["position"]
-        position = self._translate(state) if midway else 0
+        position = self.translate(state)
         self.end()
         self.source.abandon()
         if state["in_epoch"]:
@@ -142,8 +142,10 @@ class Feed:
         elif state["kind"] == type(self.source).__name__:
             self.source.resume_between_passes(state["place"])
 
-    def _translate(self, state: Mapping[str, Any]) -> int:
+    def translate(self, state: Mapping[str, Any]) -> int:
         """The stored position, in this data's batches."""
+        if not state["in_epoch"] or state["finished"] or not state["position"]:
+            return 0
         source, position = self.source, int(state["position"])
         before, now = state["batch_size"], getattr(source.data, "batch_size", None)
         if state["kind"] == type(source).__name__:
@@ -152,7 +154,7 @@ class Feed:
             resized = isinstance(source, IndexedSource) and before and now and before != now
             if resized and position * before % now == 0:
                 return int(position * before // now)
-        raise DataPositionError(
+        raise RunMismatchError(
             f"The checkpoint is {position} batches into data of {state['length']} batches of size "
             f"{before}, and this data has {source.length()} of size {now}. Pass the same data, or "
             "restart_data=True to begin the epoch again."

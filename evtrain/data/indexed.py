@@ -111,6 +111,11 @@ class IndexedSource(Source):
         if self._dealer is not None:
             self._dealer.top_up(position, count)
 
+    def assume_used(self) -> None:
+        # Persistent workers were running then, so starting them must cost no random number now.
+        if self._copy is None and self.data.persistent_workers:
+            self._worker_states = [None] * self.data.num_workers
+
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
 

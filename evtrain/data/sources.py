@@ -26,6 +26,7 @@ class Source:
         self.shared = shared
         self.stride = world.size if shared else 1
         self.one_shot = isinstance(data, Iterator)
+        self.resumable = False
         self.parts = _parts(data)
 
     def open(self, ahead: int) -> Iterator[Any]:
@@ -48,6 +49,9 @@ class Source:
 
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""
+
+    def assume_used(self) -> None:
+        """An earlier process of this run has been through this data already."""
 
     def abandon(self) -> None:
         """The pass will not be finished, and its workers may be dead."""

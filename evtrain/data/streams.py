@@ -17,16 +17,25 @@ class Stream(Source):
 
     _began: Place | None = None
     _first: int | None = None
-    # The global random state that a shared stream sees, which dropout must not move.
+    # The global random state that a shared or resumable stream sees, which dropout must not move.
     _private: randomness.RandomState | None = None
 
     def open(self, ahead: int) -> Iterator[Any]:
-        if self.stride > 1 and self._private is None:
+        if self.stride == 1:
+            self._private = None
+        elif self._private is None:
             self._private = self.world.broadcast(randomness.capture())
         with self._own_chance():
             self._began = self.chance()
             batches = self._iterate()
-        return self._noting_first(batches) if self.stride == 1 else self._dealt(batches, True)
+        if self.stride > 1:
+            return self._dealt(batches, True)
+        first = list(islice(batches, 1))
+        self._first = fingerprint(first[0] if first else None)
+        # Read again, it would not meet the draws that dropout has made between its batches.
+        if self.resumable and not isinstance(self.data, list | tuple) and not self._has_workers():
+            self._private = randomness.capture()
+        return chain(first, self._rest(batches))
 
     def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
         self._began, self._first = place["began"], place["first"]
@@ -40,9 +49,10 @@ class Stream(Source):
                 batches = self._iterate()
                 self.check_replay(fingerprint(next(batches, None)), place)
                 deque(islice(batches, position - 1), maxlen=0)
+            self._private = place["private"]
             if self.stride > 1:
-                self._private = place["private"] or self.world.broadcast(randomness.capture())
-        return batches if self.stride == 1 else self._dealt(batches, False)
+                self._private = self.world.broadcast(self._private or randomness.capture())
+        return self._rest(batches)
 
     def place(self, taken: int, settled: bool) -> Place:
         state = self.data.state_dict() if taken and settled and self._is_stateful() else None  # type: ignore[attr-defined]
@@ -62,14 +72,18 @@ class Stream(Source):
     def _is_stateful(self) -> bool:
         return all(callable(getattr(self.data, m, None)) for m in ("state_dict", "load_state_dict"))
 
+    def _has_workers(self) -> bool:
+        return bool(getattr(self.data, "num_workers", 0))
+
     def _iterate(self) -> Iterator[Any]:
+        if self.resumable and getattr(self.data, "persistent_workers", False):
+            # Their random state would depend on all earlier epochs, which are not read again.
+            self.data._iterator = None  # type: ignore[attr-defined]
         with starting_with(self.data, Start()):
             return iter(self.data)
 
-    def _noting_first(self, batches: Iterator[Any]) -> Iterator[Any]:
-        first = list(islice(batches, 1))
-        self._first = fingerprint(first[0] if first else None)
-        return chain(first, batches)
+    def _rest(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return batches if self._private is None else self._dealt(batches, False)
 
     def _dealt(self, batches: Iterator[Any], is_new: bool) -> Iterator[Any]:
         """Whole rounds are read, so that the stream is at the same place on every rank."""
@@ -83,9 +97,10 @@ class Stream(Source):
                         "evtrain.split needs the same batches on every rank, and the first one "
                         "differs. Seed the stream alike everywhere, or use evtrain.per_rank."
                     )
-            if len(cards) <= self.world.rank:
+            seat = self.world.rank % self.stride
+            if len(cards) <= seat:
                 return
-            yield cards[self.world.rank]
+            yield cards[seat]
 
     @contextmanager
     def _own_chance(self) -> Iterator[None]:

@@ -1,6 +1,9 @@
 """Norms, whole tensors and optimizer state, written once over a backend's shards."""
 
-from collections.abc import Callable
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
 from evtrain.layout import Layout, Shard
 from evtrain.sharding.optimizers import adopt_state, rebind
@@ -40,31 +44,61 @@ class ShardedLayout(Layout):
         self._shards: dict[str, Shard] = {}
         self._usage: Usage | None = None
         self._exposed: dict[str, Tensor] = {}
+        self._followers: dict[int, dict[str, Tensor]] = {}
+        self._calls: list[int] = []
+        self._watches_calls = False
         self.assigned = {}
         super().__init__(trainer)
         # Parameters are about to be replaced, so state from earlier training is set aside.
         self._early_state = {
-            name: optimizer.state.pop(self.parameters[name], {})
-            for name, (optimizer, _) in self.assigned.items()
+            (name, optimizer): optimizer.state.pop(self.parameters[name], {})
+            for name, groups in self.assigned.items()
+            for optimizer in groups
         }
 
     def bind(self, shards: dict[str, Shard]) -> None:
         """Point the optimizers at `shards`. On a later call, their state moves to the new ones."""
         before, self._shards = self._shards, shards
-        for name, (optimizer, _) in self.assigned.items():
-            if name in before:
-                self._move(optimizer, before[name], shards[name])
-            adopt_state(optimizer, shards[name], self._early_state.pop(name, {}))
+        moved = {name for name, old in before.items() if not _same_piece(old, shards[name])}
+        moved = set().union(*self.world.exchange("dividing parameters", moved))
+        for name in (name for name in shards if name in moved):
+            self._move(name, before[name], shards[name])
+        for name, optimizer in list(self._early_state):
+            adopt_state(optimizer, shards[name], self._early_state.pop((name, optimizer)))
         self._held = [shard for shard in shards.values() if shard.held is not None]
         rebind(self, shards)
         self.watch_usage()
+
+    def follow(self, pieces: dict[str, Tensor]) -> None:
+        self._followers[id(pieces)] = pieces
+
+    def watch_calls(self, units: Sequence[nn.Module]) -> None:
+        """These modules gather their parameters when called, so all ranks must call them alike."""
+        self._watches_calls = self.world.size > 1
+        for index, unit in enumerate(units if self._watches_calls else ()):
+            unit.register_forward_pre_hook(partial(_note_call, self._calls, index))
+
+    def checked(self, output: Any) -> Any:
+        """Refuse an evaluation whose ranks gathered each other's blocks. Training has `Usage`."""
+        if self._watches_calls:
+            order = zlib.crc32(array("I", self._calls))
+            self._calls.clear()
+            if (
+                not torch.is_grad_enabled()
+                and len(set(self.world.exchange("a forward pass", order))) > 1
+            ):
+                raise ConfigError(
+                    f"The ranks called different blocks, so {self.lockstep} has mixed up their "
+                    "weights. Call the same on every rank, choose larger blocks, or use DDP()."
+                )
+        return output
 
     def watch_usage(self) -> None:
         if self._usage is not None:
             self._usage.close()
         self._usage = Usage({name: self.parameters[name] for name in self._shards}, self.world)
 
-    def assignments(self, names: dict[int, str]) -> dict[str, tuple[Optimizer, int]]:
+    def assignments(self, names: dict[int, str]) -> dict[str, dict[Optimizer, int]]:
         """Groups hold only this rank's pieces, so earlier members are remembered."""
         ours = {id(shard.held) for shard in self._shards.values()}
         for optimizer in self.optimizers:
@@ -76,7 +110,10 @@ class ShardedLayout(Layout):
                         "An optimizer was given a parameter that the sharded model does not have. "
                         "Take it from model.parameters() as they are now."
                     )
-        return self.assigned | super().assignments(names)
+        seen = super().assignments(names)
+        return {
+            name: self.assigned.get(name, {}) | seen.get(name, {}) for name in self.assigned | seen
+        }
 
     def refresh(self) -> None:
         self.track()
@@ -175,6 +212,11 @@ class ShardedLayout(Layout):
         else:  # in place, since the model's own `p.grad` may be a view of it
             shard.part(shard.held.grad).copy_(piece)
 
+    def drop_gradient(self, name: str) -> None:
+        super().drop_gradient(name)
+        if (held := self._shards[name].held) is not None:
+            held.grad = None
+
     def drop_gradients(self) -> None:
         super().drop_gradients()
         for shard in self._held:
@@ -203,17 +245,33 @@ class ShardedLayout(Layout):
             if shard.held is not None and shard.held.grad is not None and shard.weight.numel()
         ]
 
-    def _move(self, optimizer: Optimizer, old: Shard, new: Shard) -> None:
+    def _move(self, name: str, old: Shard, new: Shard) -> None:
         """One parameter at a time, since a rank's run of it may have changed."""
-        if not self.world.any(old.held is not new.held):
-            return
-        state = {} if old.held is None else optimizer.state.pop(old.held, {})
-        pieces = {key: old.part(value) for key, value in state.items() if old.mirrors(key, value)}
-        others = {key: None if key in pieces else value for key, value in state.items()}
-        ranks = self.world.exchange("moving optimizer state", (others, list(pieces)))
-        whole, keys = max(ranks, key=lambda rank: len(rank[0]))
-        whole = {**whole, **others}
-        for key in keys:
-            whole[key] = self.assemble(old, pieces.get(key, old.weight))
         new.weight.copy_(new.cut(self.assemble(old, old.weight)))
-        adopt_state(optimizer, new, whole)
+        for pieces in self._followers.values():
+            if name in pieces:
+                whole = self.assemble(old, pieces[name])
+                pieces[name] = new.cut(whole).to(new.weight.device, copy=True)
+        for optimizer in self.assigned.get(name, ()):
+            state = {} if old.held is None else optimizer.state.pop(old.held, {})
+            adopt_state(optimizer, new, self._whole_state(old, state))
+
+    def _whole_state(self, shard: Shard, state: dict[str, Any]) -> dict[str, Any]:
+        pieces = {
+            key: shard.part(value) for key, value in state.items() if shard.mirrors(key, value)
+        }
+        others = {key: None if key in pieces else value for key, value in state.items()}
+        portable = to_device(others, "cpu")
+        ranks = self.world.exchange("moving optimizer state", (portable, list(pieces)))
+        theirs, keys = max(ranks, key=lambda rank: len(rank[0]))
+        whole = {key: self.assemble(shard, pieces.get(key, shard.weight)) for key in keys}
+        return {**theirs, **others, **whole}
+
+
+def _note_call(calls: list[int], index: int, module: nn.Module, inputs: Any) -> None:
+    if not torch.is_grad_enabled():
+        calls.append(index)
+
+
+def _same_piece(old: Shard, new: Shard) -> bool:
+    return old.held is new.held and (old.start, old.weight.shape) == (new.start, new.weight.shape)

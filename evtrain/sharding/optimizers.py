@@ -146,9 +146,10 @@ def _trial(
 def rebind(layout: Layout, shards: dict[str, Shard]) -> None:
     """Point each parameter group at the tensors that this rank holds for its members."""
     members = defaultdict(list)
-    for name, place in layout.assigned.items():
+    for name, groups in layout.assigned.items():
         if shards[name].held is not None:
-            members[place].append(shards[name].held)
+            for place in groups.items():
+                members[place].append(shards[name].held)
     for optimizer in layout.optimizers:
         for index, group in enumerate(optimizer.param_groups):
             group["params"] = members[optimizer, index]

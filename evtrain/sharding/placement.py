@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from evtrain import signals
 from evtrain.errors import ConfigError
 from evtrain.events import InitializeEvent
 from evtrain.randomness import random_state_kept, seed_all
+from evtrain.sharding.blocks import find_blocks
 
 if TYPE_CHECKING:
     from evtrain.trainer import Trainer
@@ -35,24 +37,27 @@ def place(
     names = {module: name for name, module in model.named_modules()}
     is_meta = world.any(any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())))
     seed = world.broadcast(int(torch.randint(2**31, (), device="cpu"))) if is_meta else 0
-    done: set[nn.Module] = set()
-    for unit in [*blocks, model]:
-        modules = list(_unplaced(unit, done))
-        # Found first, since a tied weight stops being meta when its first module is done.
-        empty = {module: _meta_names(module) for module in modules}
-        for module in modules:
-            _allocate(module, trainer.device)
-        for module in modules:
-            if empty[module]:
-                _initialize(trainer, module, names[module], empty[module], seed)
+
+    def bring(modules: list[nn.Module]) -> None:
+        _make_real(trainer, {names[module]: module for module in modules}, seed)
         if broadcast and world.size > 1:
             own = (p for module in modules for p in module.parameters(recurse=False))
             for parameter in dict.fromkeys(own):
                 parameter.data = parameter.data.contiguous()
                 dist.broadcast(parameter.data, 0, world.group_for(parameter))
-        if not blocks:
-            model.to(trainer.device)  # for modules that move other tensors in their own `_apply`
-        yield unit
+
+    # The same order with no sharding, so that all backends start from the same weights.
+    units = blocks or (find_blocks(model, untied=True) if is_meta else [])
+    # The rest goes first, so that its initialisers meet the blocks as meta tensors, not as shards.
+    bring(list(_unplaced(model, set(units))))
+    done: set[nn.Module] = set()
+    for unit in units:
+        bring(list(_unplaced(unit, done)))
+        if blocks:
+            yield unit
+    if not blocks:
+        model.to(trainer.device)  # for modules that move other tensors in their own `_apply`
+    yield model
 
 
 def reset_module(event: InitializeEvent) -> None:
@@ -109,20 +114,39 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
         nn.Module._apply(module, lambda tensor: tensor.to(device), recurse=False)
 
 
-def _initialize(
-    trainer: "Trainer", module: nn.Module, name: str, empty: list[str], seed: int
-) -> None:
-    tensors = {key: _own_tensors(module)[key] for key in empty}
-    # Each module has a seed of its own, so that the blocks' order cannot change the weights.
-    seed = zlib.crc32(name.encode(), seed)
-    with random_state_kept(trainer.device), torch.no_grad():
-        seed_all(seed, trainer.device)
-        trainer.run(signals.initialize, module=module, name=name, tensors=tensors)
-    for key in empty:
-        tensor = _own_tensors(module)[key]
-        unset = tensor.isnan() | (tensor == _unset(tensor.dtype))
-        if tensor.numel() and unset.all():
+def _make_real(trainer: "Trainer", modules: dict[str, nn.Module], seed: int) -> None:
+    # Found first, since a tied weight stops being meta when its first module is done.
+    empty = {
+        _join(name, key): module for name, module in modules.items() for key in _meta_names(module)
+    }
+    for module in modules.values():
+        _allocate(module, trainer.device)
+    if not empty:
+        return
+    # A parent may initialise its children, as a constructor's last step does.
+    inside: dict[str, list[str]] = defaultdict(list)
+    for path in empty:
+        parts = path.split(".")
+        for depth in range(len(parts)):
+            inside[".".join(parts[:depth])].append(path)
+
+    def tensor_at(path: str) -> Tensor:
+        return _own_tensors(empty[path])[path.rpartition(".")[2]]
+
+    for name, module in modules.items():
+        if inside[name]:
+            with random_state_kept(trainer.device), torch.no_grad():
+                # A seed for each module, so that the blocks' order cannot change the weights.
+                seed_all(zlib.crc32(name.encode(), seed), trainer.device)
+                tensors = {path: tensor_at(path) for path in inside[name]}
+                trainer.run(signals.initialize, module=module, name=name, tensors=tensors)
+    for path in empty:
+        tensor = tensor_at(path)
+        if tensor.numel() and (tensor.isnan() | (tensor == _unset(tensor.dtype))).all():
             raise ConfigError(
-                f"{f'{name}.{key}'.lstrip('.')} was built on the meta device, and nothing gave it "
-                f"a value. {_REMEDY}"
+                f"{path} was built on the meta device, and nothing gave it a value. {_REMEDY}"
             )
+
+
+def _join(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key

@@ -4,19 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from evtrain_plugins.averaging import EMA as EMA
+    from evtrain_plugins.averaging import SWA as SWA
     from evtrain_plugins.checkpoint import Checkpoint as Checkpoint
     from evtrain_plugins.clip import ClipNorm as ClipNorm
     from evtrain_plugins.clip import ClipValue as ClipValue
+    from evtrain_plugins.compiling import Compile as Compile
     from evtrain_plugins.ddp import DDP as DDP
     from evtrain_plugins.deepspeed import DeepSpeed as DeepSpeed
     from evtrain_plugins.fairscale import FairScale as FairScale
     from evtrain_plugins.fsdp import FSDP as FSDP
     from evtrain_plugins.fused import Fused as Fused
+    from evtrain_plugins.microbatch import AutoMicrobatch as AutoMicrobatch
     from evtrain_plugins.nonfinite import NonFinite as NonFinite
     from evtrain_plugins.precision import Precision as Precision
     from evtrain_plugins.pretrained import Pretrained as Pretrained
     from evtrain_plugins.progress import Progress as Progress
     from evtrain_plugins.recompute import ActivationCheckpointing as ActivationCheckpointing
+    from evtrain_plugins.sam import SAM as SAM
+    from evtrain_plugins.scores import TorchMetrics as TorchMetrics
+    from evtrain_plugins.teacher import Teacher as Teacher
 
 _MODULES = {
     "ClipNorm": "clip",
@@ -32,6 +39,13 @@ _MODULES = {
     "Pretrained": "pretrained",
     "ActivationCheckpointing": "recompute",
     "Checkpoint": "checkpoint",
+    "EMA": "averaging",
+    "SWA": "averaging",
+    "SAM": "sam",
+    "Teacher": "teacher",
+    "AutoMicrobatch": "microbatch",
+    "Compile": "compiling",
+    "TorchMetrics": "scores",
 }
 __all__ = list(_MODULES)
 

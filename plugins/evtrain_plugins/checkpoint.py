@@ -4,16 +4,21 @@ import logging
 import math
 import os
 import time
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.checkpoint import manifest
 from evtrain.checkpoint.lock import Lock
+from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.runs import Saved, saved_in
 from evtrain.checkpoint.storage import Folder
-from evtrain.errors import DataPositionError, require_count, unknown
+from evtrain.checkpoint.values import Encoder
+from evtrain.concerns import Resumable
+from evtrain.errors import RunMismatchError, require_count, unknown
 from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
 from evtrain.text import printable
 
@@ -29,8 +34,9 @@ class Checkpoint(Pack):
         keep: How many of the newest to keep, or None for all.
         best: A validation metric, such as "val/loss". Its best checkpoint is kept too.
         mode: Whether that metric is best at its "min" or its "max".
-        keep_schedule: On resuming, keep this run's learning rates and schedulers.
-        restart_data: On resuming, begin the epoch again.
+        keep_schedule: If this run's learning rates or schedulers differ from those that the
+            checkpoint's run began with, use this run's.
+        restart_data: If the stored place cannot be found in the data, begin the epoch again.
     """
 
     def __init__(
@@ -52,7 +58,7 @@ class Checkpoint(Pack):
             raise unknown("mode", mode, ["min", "max"])
         self._run, self._every, self._keep = Folder(dir), every, keep
         self._metric, self._sign = best, 1 if mode == "min" else -1
-        self._options = {"keep_schedule": keep_schedule, "restart_data": restart_data}
+        self._keep_schedule, self._restart_data = keep_schedule, restart_data
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self._run)!r})"
@@ -68,7 +74,17 @@ class Checkpoint(Pack):
         """The path of the newest whole checkpoint."""
         return next((str(self._run / str(saved)) for saved in reversed(self._sound())), None)
 
+    def declarations(self) -> list[object]:
+        return [Resumable()]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"schedule": self._schedule}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The checksum is read before a load, by `_has_other_schedule`."""
+
     def setup(self, trainer: Trainer) -> None:
+        self._schedule = _schedule_checksum(trainer)
         self._lock: Lock | None = None
         self._started = self._rolled_back = False
         self._rejected: set[Saved] = set()
@@ -170,8 +186,12 @@ class Checkpoint(Pack):
         candidates, first_fault = self._on_rank_zero(trainer, finished), None
         for saved in reversed(candidates):
             try:
-                trainer.load(self._run / str(saved), **self._options)
-            except DataPositionError:
+                folder = self._run / str(saved)
+                keep = self._keep_schedule and self._on_rank_zero(
+                    trainer, partial(self._has_other_schedule, folder)
+                )
+                trainer.load(folder, keep_schedule=keep, restart_data=self._restart_data)
+            except RunMismatchError:
                 raise  # an earlier checkpoint would lose progress, and mend nothing
             except CheckpointError as error:
                 first_fault = first_fault or error
@@ -185,6 +205,11 @@ class Checkpoint(Pack):
                 f"No checkpoint in {self._run} can be loaded. The newest: {first_fault} To start "
                 "afresh, choose another folder."
             ) from first_fault
+
+    def _has_other_schedule(self, folder: Folder) -> bool:
+        """A job that is merely restarted must go on with its schedule, not begin it again."""
+        with Reader(folder) as reader, manifest.reading(folder):
+            return bool(reader.document(0)["common"]["packs"].get(self.name) != self.state_dict())
 
     def _sound(self) -> dict[Saved, manifest.Manifest]:
         """Oldest first. One that is damaged, or not ours to read, is never counted or removed."""
@@ -244,3 +269,14 @@ class Checkpoint(Pack):
     def _say(self, trainer: Trainer, message: str) -> None:
         if trainer.world.rank == 0:
             logger.warning("%s", printable(message))
+
+
+def _schedule_checksum(trainer: Trainer) -> int:
+    schedulers = [schedule.scheduler for schedule in trainer.schedules.all]
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    settings = [
+        [type(each).__name__ for each in schedulers],
+        [getattr(each, "state_dict", dict)() for each in schedulers],
+        [{key: value for key, value in group.items() if key != "params"} for group in groups],
+    ]
+    return zlib.crc32(repr(Encoder("").encode({"settings": settings})).encode())

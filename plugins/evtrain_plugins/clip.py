@@ -1,54 +1,60 @@
 """Gradient clipping, the same under every layout."""
 
+from collections.abc import Mapping
 from functools import partial
 from numbers import Real
+from typing import Any
 
-from evtrain import ConfigError, Pack, replace
+from evtrain import ConfigError, Pack, Trainer, replace
 from evtrain.concerns import Clipping
+from evtrain.errors import unknown
 from evtrain.events import UpdateEvent
 
 
-def _positive(name: str, value: float) -> float:
+def _positive(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {phase: _positive(name, each) for phase, each in value.items()}
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ConfigError(f"{name} is {value!r}. Give a number above zero, or leave the pack out.")
     return float(value)
 
 
-class ClipNorm(Pack):
-    """Scale the gradients down so that their global norm is at most `max`."""
+class _Clip(Pack):
+    clipping: Clipping
 
-    def __init__(self, max: float, norm_type: float = 2) -> None:
+    def __repr__(self) -> str:
+        limit, order = self.clipping.max, self.clipping.norm_type
+        shown = f"{limit:g}" if isinstance(limit, float) else limit
+        return f"{self.name}({shown}{'' if order == 2 else f', norm_type={order:g}'})"
+
+    def declarations(self) -> list[object]:
+        return [self.clipping]
+
+    def setup(self, trainer: Trainer) -> None:
+        phases = {phase.name for phase in trainer.phases if phase.name}
+        if isinstance(self.clipping.max, Mapping):
+            for name in self.clipping.max.keys() - phases:
+                raise unknown("phase", name, phases, f"{self!r} names it.")
+
+    @replace("clip", concern=Clipping)
+    def clip(self, event: UpdateEvent) -> None:
+        event.gradients.clip(self.clipping)
+
+
+class ClipNorm(_Clip):
+    """Scale the gradients down so that their global norm is at most `max`, or `max[phase]`."""
+
+    def __init__(self, max: float | Mapping[str, float], norm_type: float = 2) -> None:
         self.clipping = Clipping(
             "norm", _positive("ClipNorm's max", max), _positive("ClipNorm's norm_type", norm_type)
         )
 
-    def __repr__(self) -> str:
-        order = self.clipping.norm_type
-        return f"ClipNorm({self.clipping.max:g}{'' if order == 2 else f', norm_type={order:g}'})"
 
-    def declarations(self) -> list[object]:
-        return [self.clipping]
+class ClipValue(_Clip):
+    """Bring every entry of every gradient into [-max, max]. `max` may be given by phase."""
 
-    @replace("clip", concern=Clipping)
-    def clip(self, event: UpdateEvent) -> None:
-        event.gradients.clip(self.clipping)
-
-
-class ClipValue(Pack):
-    """Bring every entry of every gradient into [-max, max]."""
-
-    def __init__(self, max: float) -> None:
+    def __init__(self, max: float | Mapping[str, float]) -> None:
         self.clipping = Clipping("value", _positive("ClipValue's max", max))
-
-    def __repr__(self) -> str:
-        return f"ClipValue({self.clipping.max:g})"
-
-    def declarations(self) -> list[object]:
-        return [self.clipping]
-
-    @replace("clip", concern=Clipping)
-    def clip(self, event: UpdateEvent) -> None:
-        event.gradients.clip(self.clipping)
 
 
 unit_norm = partial(ClipNorm, 1.0)

@@ -106,6 +106,7 @@ class FSDPLayout(ShardedLayout):
                 fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
         self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         self._awaiting_backward = False
+        self.watch_calls(blocks)
         self.track()
         self.bind(self.reshard())
 
@@ -124,7 +125,13 @@ class FSDPLayout(ShardedLayout):
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         self._awaiting_backward |= torch.is_grad_enabled()
         try:
-            return self.root(partial(fn, self.model, batch))
+            return self.checked(self.root(partial(fn, self.model, batch)))
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                error.add_note(
+                    "Under FSDP, a block's parameters are whole only inside its forward."
+                )
+            raise
         finally:
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.

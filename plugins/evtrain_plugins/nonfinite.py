@@ -22,32 +22,32 @@ class NonFinite(Pack):
     def __init__(self, limit: int = 10) -> None:
         require_count("NonFinite's limit", limit)
         self.limit = limit
-        self._run = 0
+        self._runs: dict[str | None, int] = {}
 
-    def state_dict(self) -> dict[str, int]:
-        return {"run": self._run}
+    def state_dict(self) -> dict[str | None, int]:
+        return self._runs
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._run = state["run"]
+    def load_state_dict(self, state: dict[str | None, int]) -> None:
+        self._runs = state
 
     @veto("pre_optimizer_step", pure=True)
     def guard(self, event: UpdateEvent) -> str | None:
         norm = event.grad_norm
         if math.isfinite(norm):
-            self._run = 0
+            self._runs[event.phase] = 0
             return None
         scale = event.trainer.declared(LossScale)
-        if scale is None or scale.value <= scale.floor:
-            self._run += 1
+        if scale is None or scale.value(event.phase) <= scale.floor:
+            run = self._runs[event.phase] = self._runs.get(event.phase, 0) + 1
             if event.trainer.world.rank == 0:
                 message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
-                logger.warning(message, event.step, norm, self._run, self.limit)
+                logger.warning(message, event.step, norm, run, self.limit)
         return "non-finite gradients"
 
     @on("on_skip", pure=True)
     def give_up(self, event: StepEvent) -> None:
-        if self._run >= self.limit:
-            self._run = 0
+        if self._runs.get(event.phase, 0) >= self.limit:
+            self._runs[event.phase] = 0
             raise NonFiniteError(
                 f"{self.limit} windows in a row had NaN or infinite gradients, and none was "
                 "applied. Check the data and the loss, or lower the learning rate. "

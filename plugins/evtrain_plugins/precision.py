@@ -1,6 +1,7 @@
 """True and mixed precision, with dynamic loss scaling for 16-mixed."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -79,47 +80,51 @@ class LossScaling(Pack):
 
     def __init__(self, scale: LossScale) -> None:
         self.scale = scale
-        self._good_updates = 0
+        self._good_updates: Counter[str | None] = Counter()
         self._overflowed = False
 
     def declarations(self) -> list[object]:
         return [self.scale]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale.value, "good_updates": self._good_updates}
+        return {"scales": self.scale.by_phase, "good_updates": self._good_updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale.value, self._good_updates = state["scale"], state["good_updates"]
+        self.scale.by_phase, self._good_updates = state["scales"], state["good_updates"]
 
     @wrap("micro_batch", concern=LossScale, fillers=True)
     def scale_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
-        event.loss_scale = self.scale.value
+        event.loss_scale = self.scale.value(event.phase)
         proceed()
 
     @wrap("finish_gradients", concern=LossScale, fillers=True)
     def unscale(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
-        event.gradients.scale(1 / self.scale.value)
+        event.gradients.scale(1 / self.scale.value(event.phase))
 
     @veto("pre_optimizer_step", concern=LossScale, pure=True)
     def catch_overflow(self, event: UpdateEvent) -> str | None:
         # The norm is global, so every rank reaches the same verdict.
         self._overflowed = not math.isfinite(event.grad_norm)
-        return f"fp16 overflow at loss scale {self.scale.value:g}" if self._overflowed else None
+        if not self._overflowed:
+            return None
+        return f"fp16 overflow at loss scale {self.scale.value(event.phase):g}"
 
     @on("on_skip", concern=LossScale)
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
-            self.scale.value = max(self.scale.value / 2, self.scale.floor)
-            self._good_updates, self._overflowed = 0, False
+            scale, phase = self.scale, event.phase
+            scale.by_phase[phase] = max(scale.value(phase) / 2, scale.floor)
+            self._good_updates[phase], self._overflowed = 0, False
 
     @on("post_optimizer_step", concern=LossScale, pure=True)
     def grow(self, event: UpdateEvent) -> None:
-        self._good_updates += 1
-        if self._good_updates >= self.scale.growth_interval:
-            self._good_updates = 0
-            if self.scale.value * 2 < torch.finfo(torch.float32).max:
-                self.scale.value *= 2
+        scale, phase = self.scale, event.phase
+        self._good_updates[phase] += 1
+        if self._good_updates[phase] >= scale.growth_interval:
+            self._good_updates[phase] = 0
+            if scale.value(phase) * 2 < torch.finfo(torch.float32).max:
+                scale.by_phase[phase] = scale.value(phase) * 2
 
 
 def _refuse_vanishing_epsilon(trainer: Trainer) -> None:

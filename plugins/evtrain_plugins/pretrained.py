@@ -52,15 +52,15 @@ class Pretrained(Pack):
 
     @wrap("initialize", fillers=True)
     def load(self, event: InitializeEvent, proceed: Callable[[], Any]) -> None:
-        sources = {
-            key: self._sources.get(f"{event.name}.{key}".lstrip(".")) for key in event.tensors
-        }
-        if not all(sources.values()):
-            proceed()
-        for key, source in sources.items():
-            if source is not None:
-                with safe_open(source[0], "pt") as file:
-                    getattr(event.module, key).copy_(file.get_tensor(source[1]))
+        stored = [name for name in event.tensors if name in self._sources]
+        if len(stored) < len(event.tensors):
+            proceed()  # which may write over what the children have loaded
+        else:
+            stored = [name for name in stored if name.rpartition(".")[0] == event.name]
+        for name in stored:
+            path, key = self._sources[name]
+            with safe_open(path, "pt") as file:
+                event.tensors[name].copy_(file.get_tensor(key))
 
     def _index(self) -> dict[str, tuple[Path, list[int]]]:
         paths = sorted(self._path.glob("*.safetensors")) if self._path.is_dir() else [self._path]

@@ -45,10 +45,17 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # The second run would append to a transformers cache again, and training has no use for one.
+    args = tuple(None if _is_cache(value) else value for value in args)
+    kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
     options: dict[str, Any] = {}
     if any(True for _ in block.buffers()):
         options["context_fn"] = lambda: (nullcontext(), _buffers_kept(block))
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
+
+
+def _is_cache(value: object) -> bool:
+    return type(value).__module__ == "transformers.cache_utils"
 
 
 @contextmanager

@@ -37,6 +37,15 @@ class Stream(IterableDataset):
         return (samples[index] for index in random.sample(range(27), 27))
 
 
+class Buffered(IterableDataset):
+    """It draws from torch's generator between batches, as dropout does."""
+
+    def __iter__(self):
+        left = list(range(27))
+        while left:
+            yield dataset(27)[left.pop(torch.randint(min(6, len(left)), ()))]
+
+
 class Counting(IterableDataset):
     """It knows its own place, and must not be read again."""
 
@@ -77,6 +86,10 @@ DATA = {
     "list": lambda: split(list(loader(27, 2))),
     "stream": lambda: split(DataLoader(Stream(), 2)),
     "own stream": lambda: per_rank(DataLoader(Stream(), 2 + evtrain.world().rank)),
+    "shuffle buffer": lambda: split(DataLoader(Buffered(), 2)),
+    "stream workers": lambda: split(
+        DataLoader(Stream(), 2, num_workers=1, persistent_workers=True)
+    ),
     "stateful stream": lambda: split(stateful(Counting(), 2)),
     "stateful loader": lambda: stateful(Augmented(), 2, True),
 }
@@ -89,10 +102,11 @@ def run(folder, data, steps, seed, packs=()):
     seed_all(seed + evtrain.world().rank, evtrain.world().device)
     optimizer = adam(model)
     schedulers = [decay(optimizer), per_epoch(torch.optim.lr_scheduler.MultiStepLR(optimizer, [2]))]
-    saving = [Checkpoint(folder, every=100)] if folder else []
+    saving = [Checkpoint(folder, every=100)]
     trainer = quiet(model, mse, optimizer, scheduler=schedulers, packs=[*saving, *packs])
     trainer.on("post_backward", lambda event: event.model.seen.add_(1))
-    trainer.fit(DATA[data](), loader(5, shuffle=True), steps=steps)
+    workers = {"num_workers": 1, "persistent_workers": True} if data == "persistent" else {}
+    trainer.fit(DATA[data](), loader(5, shuffle=True, **workers), steps=steps)
     return trainer
 
 
@@ -102,8 +116,8 @@ def test_resuming_again_and_again(world_size, data, tmp_path):
     epoch = 14 // world_size if data != "own stream" else 14
     stops = [1, 4, epoch, epoch + 3, 2 * epoch + 2]
     for seed, steps in enumerate(stops):
-        resumed = run(tmp_path, data, steps, seed * 10)
-    whole = run(None, data, stops[-1], 0)
+        resumed = run(tmp_path / "parts", data, steps, seed * 10)
+    whole = run(tmp_path / "whole", data, stops[-1], 0)
     assert_same(resumed, whole, tolerance=0)
     assert resumed.state == whole.state
 
@@ -118,8 +132,8 @@ def test_under_every_backend(backend, precision, tmp_path):
         return [pack(backend), scaled, ClipNorm(0.5)]
 
     for seed, steps in enumerate([2, 5, 9]):
-        resumed = run(tmp_path, "shuffled", steps, seed * 10, packs())
-    assert_same(resumed, run(None, "shuffled", 9, 0, packs()), tolerance=0)
+        resumed = run(tmp_path / "parts", "shuffled", steps, seed * 10, packs())
+    assert_same(resumed, run(tmp_path / "whole", "shuffled", 9, 0, packs()), tolerance=0)
 
 
 def test_indexable_data_is_not_read_again(tmp_path):
@@ -177,3 +191,21 @@ def test_lbfgs_keeps_its_history(tmp_path):
 
     job(tmp_path / "a", 2)
     assert_same(job(tmp_path / "a", 4), job(tmp_path / "b", 4), tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@each(["ddp", "fsdp", "zero2"])
+def test_a_group_that_was_added_during_the_run(backend, tmp_path):
+    def job(folder, steps):
+        optimizer = torch.optim.AdamW((model := Net()).head.parameters(), 0.05, eps=0.1)
+        trainer = quiet(model, mse, optimizer, packs=[pack(backend), Checkpoint(tmp_path / folder)])
+
+        @trainer.on("post_step", once=2)
+        def add(event):
+            optimizer.add_param_group({"params": list(model.first.parameters()), "lr": 0.01})
+
+        trainer.fit(loader(), steps=steps)
+        return trainer
+
+    job("parts", 3)
+    assert_same(job("parts", 6), job("whole", 6), tolerance=0)

@@ -112,7 +112,7 @@ def load_sharded(folder):
 def test_each_rank_writes_its_share_and_packs_state_is_divided_anew(backend, tmp_path):
     on_ranks(2, save_sharded, folder=tmp_path / "a")
     first, second = (load_file(path) for path in sorted((tmp_path / "a").glob("*.safetensors")))
-    for key in ("model/first.weight", "optimizer/first.weight/exp_avg"):
+    for key in ("model/first.weight", "optimizer/0/first.weight/exp_avg"):
         assert (first[key].shape, second[key].shape) == ((4, 5), (3, 5))
     on_ranks(3, load_sharded, folder=tmp_path / "a")
 

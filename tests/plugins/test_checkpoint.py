@@ -1,10 +1,21 @@
 from datetime import timedelta
 
 import pytest
+import torch
 
 from evtrain import CheckpointError, ConfigError
 from evtrain_plugins import Checkpoint
-from tests.helpers import Net, assert_same, line_loss, line_trainer, loader, quiet, record, rows
+from tests.helpers import (
+    Line,
+    Net,
+    assert_same,
+    line_loss,
+    line_trainer,
+    loader,
+    quiet,
+    record,
+    rows,
+)
 
 DATA = [rows(1)] * 4
 
@@ -128,3 +139,26 @@ def test_its_place_among_the_packs_makes_no_difference(tmp_path):
 def test_wrong_settings_are_refused(options, message, tmp_path):
     with pytest.raises(ConfigError, match=message):
         line_trainer(packs=[Checkpoint(tmp_path, **options)]).fit(DATA, DATA)
+
+
+def test_a_new_schedule_is_kept_once_and_then_resumed(tmp_path):
+    def job(rate, steps):
+        optimizer = torch.optim.SGD((model := Line()).parameters(), rate)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        saving = Checkpoint(tmp_path, keep_schedule=True)
+        trainer = quiet(model, line_loss, optimizer, scheduler=scheduler, packs=[saving])
+        rates = record(trainer, "pre_step", lambda event: optimizer.param_groups[0]["lr"])
+        trainer.fit(DATA, steps=steps)
+        return rates
+
+    assert [job(1.0, 2), job(8.0, 4), job(8.0, 6)] == [[1, 0.5], [8, 4], [2, 1]]
+
+
+def test_other_data_is_refused_before_anything_is_loaded_unless_it_may_restart(tmp_path):
+    line_trainer(packs=[Checkpoint(tmp_path)]).fit(DATA, steps=3)
+    trainer = line_trainer(packs=[Checkpoint(tmp_path)])
+    with pytest.raises(CheckpointError, match="restart_data=True"):
+        trainer.fit(DATA[:2])
+    assert (trainer.state.step, trainer.model.w.item()) == (0, 0)
+    (trainer := line_trainer(packs=[Checkpoint(tmp_path, restart_data=True)])).fit(DATA[:2])
+    assert trainer.state.step == 5

@@ -121,9 +121,9 @@ def test_in_fp16_the_engine_scales_the_loss_and_the_trainer_judges(stage, packs)
             [],
             r"Add Precision\('bf16'\)",
         ),
-        ({"gradient_clipping": 2}, [ClipNorm(1)], r"gradient_clipping = 2.*ClipNorm\(1\)"),
-        ({"gradient_clipping": 0}, [ClipNorm(1)], r"gradient_clipping = 0.*ClipNorm\(1\)"),
-        ({"gradient_clipping": 1}, [ClipValue(1)], r"ClipValue\(1\)"),
+        ({"gradient_clipping": 2}, [ClipNorm(1)], r"gradient_clipping = 2.*ClipNorm\(1.0\)"),
+        ({"gradient_clipping": 0}, [ClipNorm(1)], r"gradient_clipping = 0.*ClipNorm\(1.0\)"),
+        ({"gradient_clipping": 1}, [ClipValue(1)], r"ClipValue\(1.0\)"),
         ({"gradient_accumulation_steps": 4}, [], "steps = 4.*accumulate=1"),
         ({"train_batch_size": 7}, [], "train_batch_size = 7.*2 ranks"),
         ({"train_batch_size": 64}, [], "micro-batches of 32.*batch_size=3"),
@@ -189,3 +189,33 @@ def test_it_needs_no_compiler_and_prints_nothing(tmp_path):
     """
     result = run_python("-c", script, env={"CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
     assert (result.stdout, result.stderr, list(tmp_path.iterdir())) == ("", "", [])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"stage": 2, "round_robin_gradients": True, "cpu_offload": True},
+        {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 20, "contiguous_gradients": False},
+        {"stage": 1, "overlap_comm": True},
+        {"stage": 3, "sub_group_size": 30, "stage3_param_persistence_threshold": 0},
+    ],
+)
+def test_settings_for_speed_change_no_result(zero, tmp_path):
+    def loss(model, batch):
+        return mse(model, batch) if len(batch[0]) == 3 else model.first(batch[0]).mean()
+
+    config = {"zero_optimization": zero, "sparse_gradients": False}
+    # The second micro-batch of each rank does not reach the later layers.
+    batches = [*loader(6), *loader(4, 2)]
+    trainers = [
+        quiet(Net(), loss, packs=packs, accumulate=2) for packs in ([DeepSpeed(config=config)], [])
+    ]
+    if zero["stage"] == 3:
+        batches = list(loader(12))
+    for trainer in trainers:
+        trainer.fit(split(batches), epochs=2)
+    assert_same(*trainers)
+    trainers[0].save(tmp_path)
+    trainers[1].load(tmp_path)
+    assert_same(*trainers, tolerance=0)

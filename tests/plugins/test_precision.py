@@ -111,7 +111,11 @@ def test_an_overflow_on_one_rank_skips_one_step_on_all(world_size):
     if trainer.world.rank == world_size - 1:
         batches[2][1] *= 1e4
     trainer.fit(per_rank(batches))
-    assert (trainer.state.updates, scheduler.last_epoch, precision.loss_scale.value) == (4, 4, 128)
+    assert (trainer.state.updates, scheduler.last_epoch, precision.loss_scale.value()) == (
+        4,
+        4,
+        128,
+    )
     assert_ranks_agree(trainer)
 
 
@@ -122,7 +126,7 @@ def test_a_users_veto_is_no_overflow(signal):
     trainer.train_step([rows(float("inf"))])
     trainer.veto(signal, lambda event: "mine")
     trainer.train_step([rows(1)])
-    assert precision.loss_scale.value == 32768
+    assert precision.loss_scale.value() == 32768
 
 
 @pytest.mark.ranks(1, 2)

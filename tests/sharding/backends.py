@@ -9,6 +9,7 @@ import torch
 
 import evtrain
 from evtrain_plugins import FSDP, DeepSpeed
+from tests.helpers import Net, adam, mse, quiet
 
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
 VARIANTS = {
@@ -23,14 +24,29 @@ VARIANTS = {
 WITH_OFFLOAD = [*BACKENDS, "fsdp-offload", "zero2-offload", "zero3-offload"]
 
 
+def _marks(name):
+    """An offline host may lack a backend's library."""
+    library = {"ddp": "torch", "fsd": "torch", "zer": "deepspeed"}.get(name[:3], "fairscale")
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+
 def each(names):
-    """Parametrise by backend, skipping those whose library an offline host lacks."""
+    return pytest.mark.parametrize("backend", [pytest.param(n, marks=_marks(n)) for n in names])
 
-    def marks(name):
-        library = {"ddp": "torch", "fsd": "torch", "zer": "deepspeed"}.get(name[:3], "fairscale")
-        return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
 
-    return pytest.mark.parametrize("backend", [pytest.param(n, marks=marks(n)) for n in names])
+# One process, and two ranks under each backend.
+everywhere = pytest.mark.parametrize(
+    ("world_size", "backend"),
+    [
+        pytest.param(1, "ddp", id="plain"),
+        *(pytest.param(2, n, marks=_marks(n), id=n) for n in BACKENDS),
+    ],
+)
+
+
+def under(backend, model=None, loss=mse, optimizer=adam, packs=(), **options):
+    model = Net() if model is None else model
+    return quiet(model, loss, optimizer(model), packs=[pack(backend), *packs], **options)
 
 
 class Stream:

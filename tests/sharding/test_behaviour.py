@@ -27,16 +27,11 @@ from tests.helpers import (
     sgd,
     with_batch_norm,
 )
-from tests.sharding.backends import BACKENDS, WITH_OFFLOAD, each, pack
+from tests.sharding.backends import BACKENDS, WITH_OFFLOAD, each, pack, under
 
 pytestmark = [pytest.mark.device, pytest.mark.isolated]
 two_ranks = pytest.mark.ranks(2)
 FLAT = ["zero1", "zero2", "zero3", "fairscale-fsdp"]
-
-
-def under(backend, model=None, loss=mse, optimizer=adam, packs=(), **options):
-    model = Net() if model is None else model
-    return quiet(model, loss, optimizer(model), packs=[pack(backend), *packs], **options)
 
 
 @two_ranks
@@ -109,7 +104,7 @@ def test_under_loss_scaling_a_handler_reads_unscaled_gradients_and_an_overflow_s
     trainer.fit(split(batches))
     mse(model := Net(), dataset(18)[:6]).backward()
     torch.testing.assert_close(biases[0], model.head.bias.grad, atol=1e-3, rtol=0)
-    assert (trainer.state.updates, precision.loss_scale.value) == (2, 128)
+    assert (trainer.state.updates, precision.loss_scale.value()) == (2, 128)
     assert_same(trainer, plain_loop(Net(), loader(18), window=2, skip=[1]), 2e-4)
 
 
@@ -204,7 +199,7 @@ def test_ranks_that_use_different_parameters_are_right_or_refused(backend):
 
     batches = [(*batch, index) for index, batch in enumerate(loader(6))]
     trainer, expected = under(backend, build(), loss), build()
-    if backend in ("ddp", "zero0", "oss", "sddp"):
+    if backend in ("ddp", "zero0", "zero1", "oss", "sddp"):
         trainer.fit(split(batches))
         (sum(loss(expected, batch) for batch in batches) / 2).backward()
         adam(expected).step()
@@ -335,3 +330,36 @@ def test_gathering_on_one_rank_alone_is_an_error_and_not_a_hang(backend):
     call = trainer.full_state_dict if trainer.world.rank == 0 else partial(trainer.fit, loader())
     with pytest.raises(ConfigError, match=r"rank 0 is in full_state_dict\(\)"):
         call()
+
+
+@two_ranks
+@each(WITH_OFFLOAD)
+def test_a_handler_that_clamps_a_weight(backend):
+    def clamping_loss(model, batch):
+        model.head.bias.data.clamp_(-0.05, 0.05)
+        return mse(model, batch)
+
+    trainer = under(backend)
+    trainer.on("pre_step", lambda event: event.model.head.bias.data.clamp_(-0.05, 0.05))
+    trainer.fit(loader(6))
+    trainer.fit(loader(6))
+    assert_same(trainer, plain_loop(Net(), loader(6), window=2, epochs=2, loss=clamping_loss))
+
+
+@two_ranks
+@each(["zero3"])
+def test_an_edit_of_a_parameter_that_is_not_there_is_refused(backend):
+    trainer = under(backend)
+    trainer.on("post_step", lambda event: nn.init.zeros_(event.model.first.weight))
+    with pytest.raises(ConfigError, match=r"first\.weight was changed in place"):
+        trainer.fit(loader())
+
+
+@two_ranks
+@each(["fsdp", "fairscale-fsdp"])
+def test_evaluating_different_blocks_on_each_rank_is_refused(backend):
+    def route(model, batch):
+        return model.blocks[evtrain.world().rank](model.first(batch[0])).mean()
+
+    with pytest.raises(ConfigError, match="called different blocks"):
+        under(backend).evaluate(loader(6), route)

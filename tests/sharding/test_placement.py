@@ -44,7 +44,7 @@ def test_only_one_block_is_whole_at_a_time(backend):
         proceed()
 
     trainer.full_state_dict()
-    assert whole == [1] * 4
+    assert max(whole) == 1
 
 
 @pytest.mark.ranks(2)

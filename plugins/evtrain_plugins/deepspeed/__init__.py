@@ -1,5 +1,6 @@
 """ZeRO sharding on a DeepSpeed engine. The library is imported when a trainer first needs it."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -74,7 +75,10 @@ class DeepSpeed(Pack):
             return
         with library.loaded(evtrain.world().device) as deepspeed:
             config = self.config.for_engine(Dtypes(dtype), accumulate=1, parameters=0)
-            with deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype):
+            with (
+                library.transformers_told(config),
+                deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype),
+            ):
                 yield
 
     def setup(self, trainer: Trainer) -> None:
@@ -132,7 +136,7 @@ class DeepSpeed(Pack):
     def backward(self, event: BackwardEvent) -> None:
         if event.create_graph:
             raise ConfigError(f"{self!r} cannot differentiate with create_graph. Use DDP().")
-        self.engine.backward(event.loss, retain_graph=bool(event.retain_graph), scale_wrt_gas=False)
+        self._layout.backward(event.loss, bool(event.retain_graph))
 
     @replace("clip", fallback=True)
     def clip(self, event: UpdateEvent) -> None:
@@ -155,23 +159,41 @@ class _EngineLossScale(Pack):
     def __init__(self, owner: DeepSpeed, declared: LossScale | None) -> None:
         self._owner = owner
         self._scale = declared or LossScale()
+        self._first: Any = None
+        self._scalers: dict[str | None, Any] = {}
         self._declares = declared is None
         self._overflowed = False
 
     def declarations(self) -> list[object]:
         return [self._scale] if self._declares else []
 
-    def state_dict(self) -> dict[str, Any]:
-        scaler = vars(self._owner.engine.optimizer.loss_scaler)
-        return {key: scaler[key] for key in _SCALER_STATE if key in scaler}
+    def state_dict(self) -> dict[str | None, dict[str, Any]]:
+        return {
+            phase: {key: value for key, value in vars(scaler).items() if key in _SCALER_STATE}
+            for phase, scaler in self._scalers.items()
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self._owner.engine.optimizer.loss_scaler).update(state)
+    def load_state_dict(self, state: dict[str | None, dict[str, Any]]) -> None:
+        for phase, values in state.items():
+            vars(self._scaler(phase)).update(values)
+
+    def _scaler(self, phase: str | None) -> Any:
+        """The engine has one, so each phase gets a copy of it as it began."""
+        self._first = self._first or self._owner.engine.optimizer.loss_scaler
+        if phase not in self._scalers:
+            self._scalers[phase] = copy.copy(self._first)
+            self._scalers[phase].raise_error_at_min_scale = False  # another pack's choice
+        return self._scalers[phase]
+
+    @wrap("micro_batch", fillers=True)
+    def choose_scaler(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        self._owner.engine.optimizer.loss_scaler = self._scaler(event.phase)
+        proceed()
 
     @veto("pre_optimizer_step", pure=True, before="nonfinite")
     def catch_overflow(self, event: UpdateEvent) -> str | None:
-        scaler = self._owner.engine.optimizer.loss_scaler
-        self._scale.value = scaler.cur_scale
+        scaler = self._scaler(event.phase)
+        self._scale.by_phase[event.phase] = scaler.cur_scale
         self._scale.floor = getattr(scaler, "min_scale", scaler.cur_scale)
         self._overflowed = not math.isfinite(event.grad_norm)
         return f"fp16 overflow at loss scale {scaler.cur_scale:g}" if self._overflowed else None
@@ -180,9 +202,7 @@ class _EngineLossScale(Pack):
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             self._overflowed = False
-            scaler = self._owner.engine.optimizer.loss_scaler
-            scaler.raise_error_at_min_scale = False  # when to give up is another pack's choice
-            scaler.update_scale(True)
+            self._scaler(event.phase).update_scale(True)
 
 
 zero0, zero1, zero2, zero3 = (partial(DeepSpeed, stage) for stage in range(4))

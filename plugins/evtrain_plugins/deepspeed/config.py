@@ -40,6 +40,9 @@ class Config:
         if not isinstance(given, Mapping):
             raise ConfigError(f"{self} must be a JSON object, a dict, or the path of a JSON file.")
         self.given: dict[str, Any] = copy.deepcopy(dict(given))
+        for key in ("sparse_gradients", "amp"):  # gone from DeepSpeed, and harmless when off
+            if self.given.get(key) in (False, {"enabled": False}):
+                del self.given[key]
         self._check_keys()
         self.values = _without_auto(self.given)
         if "bfloat16" in self.values:
@@ -100,7 +103,7 @@ class Config:
             )
         own = Clipping("norm", float(limit)) if limit else None
         if declared is not None and declared != own and (own or declared.by == "norm"):
-            pack = f"Clip{declared.by.title()}({declared.max:g})"
+            pack = f"Clip{declared.by.title()}({declared.max})"
             raise self.contradiction(f"gradient_clipping = {limit}", pack)
         return declared or own
 
@@ -138,6 +141,11 @@ class Config:
             config.setdefault(name, {})["enabled"] = self.engine_dtype(dtypes) == dtype
         zero = config["zero_optimization"]
         zero["stage"] = self.stage
+        # Both are for speed alone. The first reorders the master copy without saying so, and at
+        # stage 1 the second loses gradients that the last micro-batch did not reach.
+        zero["round_robin_gradients"] = False
+        if self.stage == 1:
+            zero["overlap_comm"] = False
         # The default bucket is 2 GB, however small the model.
         zero.setdefault("reduce_bucket_size", min(parameters + 1024, 500_000_000))
         if self.stage in (1, 2) and "offload_optimizer" not in zero:
@@ -196,7 +204,10 @@ class Config:
 
     def _agree_offload(self, wanted: dict[str, bool]) -> None:
         for key, least_stage in _OFFLOADS.items():
-            section = self._zero.pop(key, None) or {}
+            older = self._zero.pop(
+                "cpu_offload" if key == "offload_optimizer" else "cpu_offload_param", None
+            )
+            section = self._zero.pop(key, None) or ({"device": "cpu"} if older else {})
             if not isinstance(section, Mapping):
                 raise ConfigError(f'{self} has {key} = {section!r}. Write {{"device": "cpu"}}.')
             device = section.get("device", "cpu" if wanted[key] else "none")

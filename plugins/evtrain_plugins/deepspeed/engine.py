@@ -40,10 +40,10 @@ class EngineLayout(ShardedLayout):
 
     def __init__(self, trainer: Trainer, config: Config, dtypes: Dtypes | None, name: str) -> None:
         super().__init__(trainer)
-        self.lockstep = name if config.stage else None
+        self.lockstep = name if config.stage > 1 else None
         self._dtypes = dtypes or Dtypes()
         self._linear = F.linear
-        self._dirty = False
+        self._dirty = self._mid_pass = False
         self._members: set[str] = set()
         entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
@@ -58,7 +58,7 @@ class EngineLayout(ShardedLayout):
             with library.loaded(self.device) as deepspeed:
                 self.place_model(trainer, deepspeed)
             self.bind(self._start())
-        except (pydantic.ValidationError, DeepSpeedConfigError) as error:
+        except (pydantic.ValidationError, DeepSpeedConfigError, AssertionError) as error:
             raise ConfigError(f"{config} is not valid: {error}") from None
 
     def place_model(self, trainer: Trainer, deepspeed: Any) -> None:
@@ -78,14 +78,18 @@ class EngineLayout(ShardedLayout):
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         # On CUDA the engine turns off an autocast that is outside it.
         work = partial(under_autocast, partial(fn, self.model, batch), self._dtypes, self.device)
-        return self.engine(work)
+        return self.checked(self.engine(work))
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
-        self._dirty = True
+        self._dirty = self._mid_pass = True
         self.engine.set_gradient_accumulation_boundary(last)
         with library.linear_as(self._linear):
             yield
+
+    def backward(self, loss: Tensor, retain_graph: bool) -> None:
+        self.engine.backward(loss, retain_graph=retain_graph, scale_wrt_gas=False)
+        self._mid_pass = False
 
     def step(self) -> None:
         """After the optimizers: the engine spreads the new weights, and clears its gradients."""
@@ -101,6 +105,12 @@ class EngineLayout(ShardedLayout):
 
     def drop_hidden_gradients(self) -> None:
         """What the engine does on an overflow, less the collectives."""
+
+    def take_edit(self, name: str, piece: Tensor) -> None:
+        """Bring into the master copy those entries of the model's own weight that were changed."""
+        master = self.shards()[name].weight
+        piece = piece.to(master.device)
+        master.copy_(torch.where(piece != master.to(piece.dtype), piece, master))
 
     def stand_in(self, name: str, start: int, weight: Tensor) -> Shard:
         parameter = self.parameters[name]
@@ -155,6 +165,8 @@ class FlatPartitions(EngineLayout):
             raise ConfigError(
                 "Stage 1 with data_types.grad_accum_dtype is not supported. Use stage 2."
             )
+        if not zero.partition_gradients:
+            zero.reduce_gradients = partial(_with_every_gradient, zero, zero.reduce_gradients)
         (self._master,) = zero.single_partition_of_fp32_groups
         self._offsets: dict[str, int] = {}
         shards = Layout.shards(self)
@@ -204,10 +216,22 @@ class FlatPartitions(EngineLayout):
             zero._offload_partition_only_param_ids = set()
             zero._offload_unpublished_param_ids = set()
 
+    def adopt_edits(self) -> None:
+        for name in self._offsets:
+            self.take_edit(name, self.shards()[name].cut(self.parameters[name].detach()))
+
     def publish(self) -> None:
         self.engine.optimizer.update_lp_params()
 
     whole_weight = Layout.whole_weight
+
+
+def _with_every_gradient(zero: Any, reduce: Callable[..., None], **options: Any) -> None:
+    """Stage 1 reduces the gradients that exist, which need not be the same ones on every rank."""
+    for parameter in zero.bit16_groups[0]:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    reduce(**options)
 
 
 class PartitionedParameters(EngineLayout):
@@ -216,6 +240,9 @@ class PartitionedParameters(EngineLayout):
     def place_model(self, trainer: Trainer, deepspeed: Any) -> None:
         if self._config["zero_optimization"].get("memory_efficient_linear", True):
             self._linear = zero3_linear_wrap
+        self.watch_calls(
+            [m for m in self.model.modules() if any(True for _ in m.parameters(False))]
+        )
         early = [p for p in self.model.parameters() if hasattr(p, "ds_tensor")]
         if any(p.ds_tensor.dtype != p.dtype for p in early):
             raise ConfigError(
@@ -239,7 +266,26 @@ class PartitionedParameters(EngineLayout):
                 piece = zero.fp32_partitioned_groups_flat[group][offset:]
             size = min(width, parameter.ds_numel - start)
             shards[name] = self.stand_in(name, start, piece.detach()[:size])
+        self._gather_small_parameters()
+        self._versions = {name: self.parameters[name]._version for name in self.names}
         return shards
+
+    def adopt_edits(self) -> None:
+        for name, shard in self.shards().items():
+            parameter: Any = self.parameters[name]
+            edited, self._versions[name] = (
+                parameter._version != self._versions[name],
+                parameter._version,
+            )
+            if parameter.numel():  # a small one, which stays gathered
+                piece = shard.cut(parameter.detach())
+                self.take_edit(name, piece)
+                parameter.ds_tensor[: len(piece)].copy_(piece)
+            elif edited and parameter.ds_numel:
+                raise ConfigError(
+                    f"{name} was changed in place, but under {self.lockstep} it is empty between "
+                    "passes. Change trainer.layout.shards()[name].weight, and call publish()."
+                )
 
     def reduced_gradient(self, name: str) -> Tensor:
         zero = self.engine.optimizer
@@ -253,7 +299,8 @@ class PartitionedParameters(EngineLayout):
         for bucket in zero.ipg_buckets.values():
             bucket.clear_params()
         zero.params_already_reduced = dict.fromkeys(zero.params_already_reduced, False)
-        zero._partition_all_parameters()
+        if self._mid_pass:
+            zero._partition_all_parameters()
 
     def publish(self) -> None:
         zero = self.engine.optimizer
@@ -262,3 +309,9 @@ class PartitionedParameters(EngineLayout):
         for group in range(len(zero.fp16_groups)):
             zero._reassign_or_swap_out_partitioned_parameters(group)
         zero.invalidate_secondary_tensor()
+        self._gather_small_parameters()
+
+    def _gather_small_parameters(self) -> None:
+        """As the engine does after each step. Handlers can then read and change them."""
+        if small := self.engine.optimizer.persistent_parameters:
+            small[0].all_gather(small)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import logging
 import os
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 
 import evtrain
 from evtrain import ConfigError
+from evtrain.errors import require_extra
 
 
 @contextlib.contextmanager
@@ -44,6 +46,22 @@ def linear_as(function: Any) -> Iterator[None]:
         yield
     finally:
         F.linear = before
+
+
+@contextlib.contextmanager
+def transformers_told(config: dict[str, Any]) -> Iterator[None]:
+    """Unless it knows of ZeRO-3, transformers initialises empty tensors, and says nothing."""
+    if "transformers" not in sys.modules:
+        yield
+        return
+    require_extra("accelerate", "examples")  # which transformers needs for this
+    integration = importlib.import_module("transformers.integrations.deepspeed")
+    told = integration.HfDeepSpeedConfig(config)
+    try:
+        yield
+    finally:
+        del told
+        integration.unset_hf_deepspeed_config()
 
 
 def require_dtype(dtype: torch.dtype) -> None:

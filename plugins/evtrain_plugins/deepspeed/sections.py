@@ -90,6 +90,14 @@ def add_scheduler(config: Config, trainer: Trainer) -> Any:
     }
     options |= {key: value for key, value in supplied.items() if key in automatic}
     scheduler = _build(config, "scheduler", known[name], optimizer, options)
+    if hasattr(lr_schedules, name):
+        # Its own leaves out the rates, which set_lr may have changed.
+        scheduler.state_dict = lambda: {
+            key: value
+            for key, value in vars(scheduler).items()
+            if key.endswith(("lrs", "iteration"))
+        }
+        scheduler.load_state_dict = vars(scheduler).update
     trainer.schedules.add(scheduler)
     return scheduler if "total_num_steps" in automatic else None
 

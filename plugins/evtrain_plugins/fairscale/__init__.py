@@ -52,7 +52,8 @@ class _SpreadsUpdates(Pack):
     @wrap("optimizer_step", fillers=True)
     def broadcast_weights(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
-        event.trainer.layout.publish()
+        if event.last:
+            event.trainer.layout.publish()
 
 
 class OSS(_SpreadsUpdates):

@@ -47,6 +47,7 @@ class FullyShardedLayout(ShardedLayout):
                     parent, _, child = name.rpartition(".")
                     setattr(self._modules[parent], child, self._units[-1])
         self.root = self._units[-1]
+        self.watch_calls(self._units)
         self.track()
         self.bind(self.reshard())
 
@@ -69,6 +70,8 @@ class FullyShardedLayout(ShardedLayout):
         for parameter in own:
             parameter.data = parameter.data.to(self._dtype)
         unit._cast_buffers = lambda: None  # their dtypes are not its business
+        # It would insist that every backward pass reach some parameter of every unit.
+        unit.assert_state = lambda state: None
         return unit
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -97,7 +100,7 @@ class FullyShardedLayout(ShardedLayout):
         if torch.is_grad_enabled():
             self._set_gradients_aside()
         try:
-            return self.root(partial(fn, self.model, batch))
+            return self.checked(self.root(partial(fn, self.model, batch)))
         finally:
             if not torch.is_grad_enabled():
                 self.publish()
@@ -132,6 +135,6 @@ class FullyShardedLayout(ShardedLayout):
         """Whole parameters are reused while they exist, and so would go stale."""
         gathered, self._gathered = self._gathered, False
         for unit in self._units:
-            if gathered and unit._is_root is not None:
+            if gathered and all(hasattr(parameter, "_fp32_shard") for parameter in unit.params):
                 unit._free_full_params()
                 unit._use_fp32_param_shard()

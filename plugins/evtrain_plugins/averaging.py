@@ -1,0 +1,216 @@
+"""Averages of the weights, each kept on the rank that holds the shard."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from evtrain import ByShard, ConfigError, Pack, Trainer, plain_call, wrap
+from evtrain.errors import require_count
+from evtrain.events import EvalEvent, StepEvent, UpdateEvent
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """Declared so that a second average, which evaluation could not also use, is refused."""
+
+
+class _Average(Pack):
+    """Evaluation, prediction and export use the average. Buffers are the model's own."""
+
+    def declarations(self) -> list[object]:
+        return [Averaging()]
+
+    def setup(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._average = ByShard()
+        self._count = 0
+        self._version: int | None = None
+        self._in_place = self._updated = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._average, "count": self._count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        shards = self._trainer.layout.shards()
+        self._average.clear()
+        self._average.update(
+            {k: v.to(shards[k].weight.device) for k, v in state["weights"].items()}
+        )
+        self._count, self._version = state["count"], None
+        self._trainer.layout.follow(self._average)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model holds the average inside. Enter it on all ranks together."""
+        if self._in_place or not self._average:
+            yield
+            return
+        shards = self._trainer.layout.shards()
+        trained = {name: shards[name].weight.clone() for name in self._average}
+        self._put(self._average)
+        self._in_place = True
+        try:
+            yield
+        except BaseException:
+            # Other ranks may be gone, so nothing can be spread until training goes on.
+            self._put(trained, spread=self._trainer.world.size == 1)
+            raise
+        else:
+            self._put(trained)
+        finally:
+            self._in_place = False
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Like the trainer's, with the averaged weights."""
+        with self.applied():
+            return self._trainer.full_state_dict()
+
+    @wrap("evaluation", fillers=True)
+    def evaluate_average(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
+        with self.applied():
+            proceed()
+
+    # A stage, not a listener, so that whoever saves or evaluates at post_step finds it done.
+    @wrap("step", fillers=True)
+    def update(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
+        updates = event.trainer.state.updates
+        proceed()
+        self._updated |= event.trainer.state.updates > updates
+        if event.last_phase:
+            updated, self._updated = self._updated, False
+            if updated:
+                self.after_step(event.count)
+
+    def after_step(self, step: int) -> None:
+        """Called once for each window in which any update was applied."""
+        raise NotImplementedError
+
+    def _put(self, pieces: dict[str, Tensor], spread: bool = True) -> None:
+        layout = self._trainer.layout
+        shards = layout.shards()
+        for name, piece in pieces.items():
+            shards[name].weight.copy_(piece)
+        if spread:
+            layout.publish()
+        else:
+            layout.unpublished = True
+
+    def _track(self) -> None:
+        """Begin the average of each parameter that trains, and has none, at its weight."""
+        layout = self._trainer.layout
+        shards = layout.shards()
+        for name in layout.assigned:
+            if name not in self._average and layout.parameters[name].requires_grad:
+                weight = shards[name].weight
+                # In 16 bits, a small step towards the weight would round to nothing.
+                self._average[name] = weight.to(
+                    torch.promote_types(weight.dtype, torch.float32), copy=True
+                )
+        layout.follow(self._average)
+        self._weights = [shards[name].live for name in self._average]
+        self._version = layout.version
+
+    def _move(self, fraction: float) -> None:
+        if self._version != self._trainer.layout.version:
+            self._track()
+        self._count += 1
+        averages = list(self._average.values())
+        with torch.no_grad():
+            weights = [
+                w if w.dtype == a.dtype else w.to(a.dtype)
+                for w, a in zip(self._weights, averages, strict=True)
+            ]
+            if averages:
+                torch._foreach_lerp_(averages, weights, fraction)
+
+
+class EMA(_Average):
+    """An exponential moving average, from the initial weights, updated once per applied step."""
+
+    def __init__(self, decay: float = 0.999) -> None:
+        if not isinstance(decay, Real) or not 0 <= float(decay) < 1:
+            raise ConfigError(
+                f"EMA's decay is {decay!r}. Give a number from 0 up to 1, such as 0.999."
+            )
+        self.decay: float = float(decay)
+
+    def __repr__(self) -> str:
+        return f"EMA({self.decay:g})"
+
+    @wrap("optimizer_step", fillers=True)
+    def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        if self._version != event.trainer.layout.version:
+            self._track()
+        proceed()
+
+    def after_step(self, step: int) -> None:
+        self._move(1 - self.decay)
+
+
+class SWA(_Average):
+    """The plain mean of the weights after every `every`-th step, from step `start` on."""
+
+    def __init__(self, start: int, every: int = 1) -> None:
+        require_count("SWA's start", start)
+        require_count("SWA's every", every)
+        self.start, self.every = start, every
+
+    def __repr__(self) -> str:
+        return f"SWA({self.start})"
+
+    def after_step(self, step: int) -> None:
+        if step >= self.start and (step - self.start) % self.every == 0:
+            self._move(1 / (self._count + 1))
+
+    def finish(
+        self, data: Iterable[Any] | None = None, fn: Callable[[Any, Any], Any] | None = None
+    ) -> None:
+        """Make the average the model's weights, and take BatchNorm's statistics anew over `data`.
+
+        `fn(model, batch)` runs the model, as in `predict`.
+        """
+        trainer = self._trainer
+        norms = [
+            m
+            for m in trainer.model.modules()
+            if isinstance(m, _BatchNorm) and m.training and m.track_running_stats
+        ]
+        if norms and data is None:
+            raise ConfigError(
+                "The model has BatchNorm, whose statistics the average needs. Pass data."
+            )
+        self._put(self._average)
+        if norms and data is not None:
+            _renew_statistics(trainer, norms, data, fn or plain_call(trainer.model))
+
+
+def _renew_statistics(
+    trainer: Trainer, norms: list[Any], data: Iterable[Any], fn: Callable[[Any, Any], Any]
+) -> None:
+    def run(model: Any, batch: Any) -> None:
+        for norm in norms:
+            norm.train(not trainer.world.filling)
+        fn(model, batch)
+
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None  # a plain mean over the batches
+    try:
+        trainer.predict(data, run)
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+    for norm in norms:
+        total = trainer.world.reduce(norm.num_batches_tracked)
+        for statistic in (norm.running_mean, norm.running_var):
+            statistic.copy_(
+                trainer.world.reduce(statistic * norm.num_batches_tracked) / total.clamp(min=1)
+            )
+        norm.num_batches_tracked.copy_(total)

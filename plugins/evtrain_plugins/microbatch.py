@@ -1,0 +1,78 @@
+"""Smaller micro-batches when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from evtrain import Pack, Trainer, wrap
+from evtrain.buffers import Snapshot, buffer_slots
+from evtrain.data.batches import batch_size
+from evtrain.events import BackwardEvent, BatchEvent, StepEvent
+from evtrain.sharding import ShardedLayout
+
+logger = logging.getLogger("evtrain")
+
+
+class AutoMicrobatch(Pack):
+    """On out-of-memory, run the window again with its batches cut in twice as many pieces.
+
+    The update is the same, batch statistics aside. With several ranks it can only retry under
+    DDP, before a window's last backward pass; otherwise the error is raised at once.
+    """
+
+    def setup(self, trainer: Trainer) -> None:
+        self.pieces = 1
+        self._buffers = Snapshot(buffer_slots(trainer.model))
+        self._in_batch = self._reducing = False
+
+    @wrap("step", fillers=True)
+    def retry(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
+        exchanges = event.trainer.world.exchanges
+        self._buffers.take()
+        while True:
+            event.pieces, self._in_batch, self._reducing = self.pieces, False, False
+            try:
+                proceed()
+                return
+            except RuntimeError as error:
+                if not self._in_batch or not _is_out_of_memory(error):
+                    raise
+                if obstacle := self._obstacle(event, exchanges):
+                    error.add_note(f"AutoMicrobatch cannot retry: {obstacle}.")
+                    raise
+            # Only here has the error let go of the failed pass's tensors.
+            self.pieces *= 2
+            self._buffers.restore()
+            gc.collect()
+            logger.warning(
+                "Out of memory at step %d: batches now run in %d pieces.", event.step, self.pieces
+            )
+
+    @wrap("micro_batch", fillers=True)
+    def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        self._in_batch = True
+        proceed()
+        self._in_batch = False
+
+    @wrap("backward", fillers=True)
+    def note_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
+        is_sharded = isinstance(event.trainer.layout, ShardedLayout)
+        self._reducing = is_sharded or (event.last and event.trainer.world.size > 1)
+        proceed()
+        self._reducing &= event.last
+
+    def _obstacle(self, event: StepEvent, exchanges: int) -> str | None:
+        world = event.trainer.world
+        in_step = isinstance(event.trainer.layout, ShardedLayout) or world.exchanges != exchanges
+        if self._reducing or (world.size > 1 and in_step):
+            return "the backend is partway through the window. Use smaller batches, and accumulate"
+        if all((batch_size(batch) or 1) <= self.pieces for batch in event.batches):
+            return "a single item does not fit"
+        return None
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from evtrain_plugins import TorchMetrics
+from tests.helpers import Net, dataset, loader, mse, record
+from tests.sharding.backends import everywhere, under
+
+torchmetrics = pytest.importorskip("torchmetrics")
+pytestmark = pytest.mark.device
+
+
+def build():
+    return {
+        "auroc": torchmetrics.AUROC("multiclass", num_classes=3),
+        "recall": torchmetrics.Recall("multiclass", num_classes=3, average=None),
+    }
+
+
+@everywhere
+@pytest.mark.parametrize("batch_size", [4, 20])
+def test_metrics_are_exact_over_uneven_ranks_and_one_with_no_batch(backend, batch_size):
+    def loss(model, batch):
+        return {"loss": mse(model, batch), "logits": model(batch[0])}
+
+    scores = TorchMetrics(build(), lambda output, batch: (output["logits"], batch[1].argmax(1)))
+    trainer = under(backend, loss=loss, packs=[scores])
+    heard = record(trainer, "on_eval_end", lambda event: dict(event.metrics))
+    for _ in range(2):
+        metrics = trainer.evaluate(loader(19, batch_size))
+    (x, y), expected = dataset(19)[:], {}
+    for name, metric in build().items():
+        metric.sync_on_compute = metric._to_sync = False
+        metric.update(Net()(x), y.argmax(1))
+        expected[name] = metric.compute()
+    assert metrics["auroc"] == pytest.approx(expected["auroc"].item())
+    torch.testing.assert_close(
+        torch.tensor([metrics[f"recall/{i}"] for i in range(3)]), expected["recall"]
+    )
+    assert heard == [metrics, metrics]
