@@ -4,10 +4,16 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 
-def interleaved(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Each contender's seconds in each round, after one round to warm up."""
+def interleaved(
+    contenders: dict[str, Callable[[], Any]], rounds: int, own_clock: bool = False
+) -> dict[str, list[float]]:
+    """Each contender's seconds in each round, after one round to warm up.
+
+    With `own_clock`, a contender returns the seconds that count.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     gc.collect()
@@ -15,8 +21,8 @@ def interleaved(contenders: dict[str, Callable[[], object]], rounds: int) -> dic
         shift = turn % len(names)
         for name in names[shift:] + names[:shift]:
             began = time.perf_counter()
-            contenders[name]()
-            times[name].append(time.perf_counter() - began)
+            result = contenders[name]()
+            times[name].append(result if own_clock else time.perf_counter() - began)
     return {name: seconds[1:] for name, seconds in times.items()}
 
 

@@ -4,9 +4,9 @@ A pack returns these from `declarations()`. Any other reads one with `trainer.de
 takes it over with `trainer.claim(kind, self)`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -60,3 +60,10 @@ class Sharding:
 @dataclass(frozen=True)
 class Resumable:
     """The run may be resumed at any step, so a stream's random draws must be repeatable."""
+
+
+@dataclass(frozen=True)
+class BatchReading:
+    """`reader(loader)` gives a quicker function from indices to the same batch, or None."""
+
+    reader: Callable[[Any], Callable[[Any], Any] | None] = field(repr=False)

@@ -51,7 +51,7 @@ class Evaluation:
         """The last feed is kept, and with it any persistent workers."""
         self._trainer.world.exchange("evaluate() or predict()", None)
         if self._feed is None or self._feed.in_epoch or not self._feed.reads(data):
-            self._feed = Feed(data, self._trainer.world, evaluating=True)
+            self._feed = self._runtime.new_feed(data, evaluating=True)
         return self._feed
 
     def evaluate(

@@ -207,6 +207,10 @@ class UpdateEvent(Event):
         """The global 2-norm before clipping. It is safe to read on one rank alone."""
         return self.gradients.value()
 
+    def step_optimizer(self) -> None:
+        """What the `optimizer_step` stage does by default, for a replacement to fall back on."""
+        self.trainer._runtime.step.step_optimizer(self)
+
     def grad(self, name: str) -> Tensor | None:
         """A copy of a parameter's whole gradient. Call it on all ranks together."""
         return self.gradients.read(name)

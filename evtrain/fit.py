@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from evtrain import signals
-from evtrain.concerns import Resumable
 from evtrain.data.feed import Feed, one_shot_error
 from evtrain.errors import ConfigError, require_count
 from evtrain.events import EpochEvent, FitEvent
@@ -41,8 +40,6 @@ class Fit:
         self._check_arguments(val is not None)
         self._feed = runtime.feed = self._feed_for(train, runtime.feed)
         self._val = None if val is None else runtime.evaluation.feed(val)
-        for feed in filter(None, (self._feed, self._val)):
-            feed.source.resumable = trainer.declared(Resumable) is not None
         self._check_data()
 
     def run(self) -> None:
@@ -92,7 +89,7 @@ class Fit:
     def _feed_for(self, data: Iterable[Any], last: Feed | None) -> Feed:
         if last is not None and last.reads(data):
             return last
-        feed = Feed(data, self._trainer.world)
+        feed = self._runtime.new_feed(data, evaluating=False)
         if last is not None and last.in_epoch and feed.resembles(last):
             feed.load_state_dict(last.state_dict(), self._state.epoch)
         elif last is not None and last.position and self._trainer.world.rank == 0:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
+from numpy import float32
 from torch import Tensor
 
 from evtrain import signals
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # torch's clip_grad_norm_ adds this to the norm.
 _EPSILON = 1e-6
+_ONE = float32(1)
 
 
 class Gradients:
@@ -55,8 +57,9 @@ class Gradients:
         if pieces := self._layout.gradients():
             if isinstance(factor, Tensor):
                 factor = factor.to(pieces[0].device)
-            with torch.no_grad():
-                torch._foreach_mul_(pieces, factor)
+            elif pieces[0].is_cpu:  # where a number would be made a tensor again for each piece
+                factor = torch.scalar_tensor(factor, dtype=torch.float64, device="cpu")
+            torch._foreach_mul_(pieces, factor)
 
     def clip(self, clipping: Clipping) -> None:
         """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process."""
@@ -65,14 +68,16 @@ class Gradients:
             return
         if clipping.by == "value":
             if pieces := self._layout.gradients():
-                with torch.no_grad():
-                    torch._foreach_clamp_min_(pieces, -limit)
-                    torch._foreach_clamp_max_(pieces, limit)
+                torch._foreach_clamp_min_(pieces, -limit)
+                torch._foreach_clamp_max_(pieces, limit)
             return
         known = self._value if order == 2 and not self._editing else None
-        # Clearly below the limit, the factor is exactly 1 in every dtype.
-        if known is None or not known + _EPSILON < 0.99 * limit:
-            self.scale((limit / (self.norm(order) + _EPSILON)).clamp(max=1.0))
+        norm = self.norm(order)
+        if known is None or norm.dtype != torch.float32:
+            self.scale((limit / (norm + _EPSILON)).clamp(max=1.0))
+        # The norm is on the host already. These are the same float32 operations, only quicker.
+        elif not (factor := _ONE / (float32(known) + float32(_EPSILON)) * float32(limit)) >= 1:
+            self.scale(float(factor))
 
     def read(self, name: str) -> Tensor | None:
         self._meet(f"grad({name!r})", name)

@@ -173,7 +173,7 @@ class Layout:
                 if gradient.is_sparse:
                     parameter.grad = gradient = gradient.coalesce()
                     gradient = gradient.values()
-                pieces.append(gradient)
+                pieces.append(gradient.detach() if gradient.requires_grad else gradient)
         return pieces
 
     def finish_gradients(self, late: bool) -> None:
@@ -196,7 +196,7 @@ class Layout:
         # The operations of torch's clip_grad_norm_, without its regrouping on every call.
         norms = torch.stack(torch._foreach_norm(pieces, norm_type))
         norm: Tensor = torch.linalg.vector_norm(norms, norm_type)
-        return norm.detach()
+        return norm
 
     def shape(self, name: str) -> torch.Size:
         """The shape of the whole parameter."""

@@ -13,6 +13,7 @@ from evtrain.bus import Signal
 from evtrain.changes import Changes
 from evtrain.checkpoint.access import Checkpoints
 from evtrain.checks import check_optimizers
+from evtrain.concerns import BatchReading, Resumable
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer
 from evtrain.errors import ConfigError, RunMismatchError
@@ -174,6 +175,12 @@ class Runtime:
         trainer.bus.plan.emit[signal](
             TurnEvent(trainer, trainer.state.step, trainer.state.epoch, in_fit)
         )
+
+    def new_feed(self, data: Iterable[Any], evaluating: bool) -> Feed:
+        feed = Feed(data, self.trainer.world, evaluating=evaluating)
+        feed.source.resumable = self.trainer.declared(Resumable) is not None
+        feed.source.reading = self.trainer.declared(BatchReading)
+        return feed
 
     def data_place(self) -> dict[str, Any] | None:
         return self._stored_place or (self.feed.state_dict() if self.feed else None)

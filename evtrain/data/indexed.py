@@ -126,6 +126,11 @@ class IndexedSource(Source):
     def _start(self, turn: int, draws: bool) -> Iterator[Any]:
         """A new copy with new workers. Unless it `draws`, their seed costs no random number."""
         loader, states = self.data, self._worker_states
+        if read := self.reading and self.reading.reader(loader):
+            indices = self._indices()
+            if draws:  # the seed that the loader would draw for its workers
+                torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+            return map(read, indices)
         self._copy, self._worker_states, self._turn = copy.copy(loader), None, turn
         # DataLoader refuses to have its sampler assigned, and a subclass may not be rebuildable.
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"

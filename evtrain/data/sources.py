@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from evtrain import randomness
+from evtrain.concerns import BatchReading
 from evtrain.data.batches import map_tensors
 from evtrain.ranks import World
 
@@ -27,6 +28,7 @@ class Source:
         self.stride = world.size if shared else 1
         self.one_shot = isinstance(data, Iterator)
         self.resumable = False
+        self.reading: BatchReading | None = None
         self.parts = _parts(data)
 
     def open(self, ahead: int) -> Iterator[Any]:

@@ -240,7 +240,7 @@ class ShardedLayout(Layout):
 
     def _gradients_of(self, shards: list[Shard]) -> list[Tensor]:
         return [
-            shard.part(shard.held.grad)
+            shard.part(shard.held.grad).detach()
             for shard in shards
             if shard.held is not None and shard.held.grad is not None and shard.weight.numel()
         ]

@@ -1,11 +1,25 @@
+import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.helpers import Net, assert_same, decay, groups, loader, mse, plain_loop, quiet
+from tests.helpers import (
+    Net,
+    assert_same,
+    dataset,
+    decay,
+    groups,
+    loader,
+    mse,
+    plain_loop,
+    quiet,
+    record,
+)
 
 pytestmark = pytest.mark.device
 
@@ -110,6 +124,45 @@ def test_unusual_memory_layouts_are_updated_rightly(oddity):
         return trainer
 
     assert_same(run([]), run(["fused"]))
+
+
+def test_it_follows_state_and_groups_that_are_replaced_between_steps():
+    def run(without):
+        optimizer = AdamW((model := Net()).head.parameters(), 0.05, eps=0.1)
+        trainer = quiet(model, mse, optimizer, without=without)
+        changes = [
+            lambda: optimizer.add_param_group({"params": list(model.first.parameters())}),
+            lambda: optimizer.state[model.head.bias].update(
+                exp_avg=torch.ones_like(model.head.bias)
+            ),
+            lambda: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+            lambda: optimizer.param_groups[0].update(lr=0.2, betas=(0.5, 0.6)),
+            lambda: setattr(model.head.weight, "data", model.head.weight.data / 2),
+            lambda: optimizer.state.clear(),
+        ]
+        trainer.on("post_step", lambda event: changes[event.step % 6]() if event.step < 6 else None)
+        trainer.fit(loader())
+        return trainer
+
+    assert_same(run([]), run(["fused"]))
+
+
+@pytest.mark.parametrize("subset", [False, True])
+def test_a_tensor_dataset_gives_the_loaders_own_batches_and_random_numbers(subset):
+    def run(without):
+        data = Subset(dataset(), range(-3, 14)) if subset else dataset()
+        trainer = quiet(Net(), without=without)
+        seen = record(trainer, "pre_backward", lambda event: (event.batch, torch.rand(1)))
+        with mock.patch.object(
+            TensorDataset, "__getitem__", autospec=True, side_effect=lookup
+        ) as calls:
+            trainer.fit(DataLoader(data, 3, shuffle=True), epochs=2)
+        return seen, calls.call_count
+
+    lookup = TensorDataset.__getitem__
+    (fast, no_lookups), (slow, lookups) = run([]), run(["fused"])
+    torch.testing.assert_close(fast, slow, atol=0, rtol=0)
+    assert no_lookups == 0 < lookups
 
 
 def test_a_users_replacement_takes_its_place():

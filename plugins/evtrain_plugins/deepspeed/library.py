@@ -57,10 +57,17 @@ def transformers_told(config: dict[str, Any]) -> Iterator[None]:
     require_extra("accelerate", "examples")  # which transformers needs for this
     integration = importlib.import_module("transformers.integrations.deepspeed")
     told = integration.HfDeepSpeedConfig(config)
+    # Only from_config and from_pretrained gather before they initialise, not a constructor.
+    models = importlib.import_module("transformers.modeling_utils").PreTrainedModel
+    plain, models.initialize_weights = (
+        models.initialize_weights,
+        integration.initialize_weights_zero3,
+    )
     try:
         yield
     finally:
         del told
+        models.initialize_weights = plain
         integration.unset_hf_deepspeed_config()
 
 

@@ -1,0 +1,63 @@
+"""Speed-ups that change rounding at most."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from evtrain import Pack, Trainer, needs_closure, replace
+from evtrain.concerns import BatchReading
+from evtrain.events import UpdateEvent
+from evtrain_plugins.fused.kernels import Stepper
+
+
+class Fused(Pack):
+    """Steps Adam, AdamW and SGD on torch's fused kernels, and indexes a TensorDataset by batch.
+
+    It steps aside for anything else: another class or a subclass, a choice of `fused=` or
+    `foreach=`, step hooks, sparse gradients, a collate function, or loader workers.
+    """
+
+    name = "fused"
+
+    def declarations(self) -> list[object]:
+        return [BatchReading(batch_reader)]
+
+    def setup(self, trainer: Trainer) -> None:
+        self._steppers: dict[Optimizer, Stepper] = {}
+
+    @replace("optimizer_step", fallback=True, on_shards=True)
+    def step(self, event: UpdateEvent) -> None:
+        optimizer = event.optimizer
+        if (stepper := self._steppers.get(optimizer)) is None:
+            stepper = self._steppers[optimizer] = Stepper(optimizer)
+        if not stepper.step():
+            event.step_optimizer()
+
+
+def batch_reader(loader: Any) -> Callable[[Any], Any] | None:
+    """One lookup for each tensor, where the loader makes one for each sample."""
+    is_plain = type(loader) is DataLoader and loader.collate_fn is default_collate
+    if not is_plain or loader.num_workers or loader.batch_sampler is None:
+        return None
+    dataset, subsets = loader.dataset, []
+    while type(dataset) is Subset:
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or any(
+        t.layout != torch.strided for t in dataset.tensors
+    ):
+        return None
+
+    def read(indices: Any) -> list[torch.Tensor]:
+        for subset in subsets:
+            indices = [subset.indices[index] for index in indices]
+        rows = torch.as_tensor(indices, dtype=torch.int64, device="cpu")
+        # index_select is the quicker, but takes no negative index, and none from another device.
+        if min(indices) < 0 or not all(tensor.is_cpu for tensor in dataset.tensors):
+            return [tensor[rows] for tensor in dataset.tensors]
+        return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+
+    return read

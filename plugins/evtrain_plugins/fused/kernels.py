@@ -1,0 +1,226 @@
+"""An optimizer's step as one kernel for each group, without the optimizer's own Python."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from evtrain.layout import local
+
+Group = dict[str, Any]
+_DTYPES = {
+    "cpu": (torch.float32, torch.float64),
+    "cuda": (torch.float32, torch.float64, torch.bfloat16, torch.float16),
+}
+_CHOICES = ("fused", "foreach", "differentiable", "capturable", "amsgrad")
+
+
+@dataclass(slots=True)
+class _Call:
+    """A kernel's lists, for the parameters of one group that share a device and dtype."""
+
+    group: Group
+    parameters: list[Tensor]
+    pieces: list[Tensor]
+    state: list[list[Tensor]]
+    one: Tensor
+    first: bool  # SGD's first step sets the momentum, and not all have theirs together
+    plain: bool  # every tensor is contiguous, and none is a DTensor
+
+
+class Stepper:
+    """Keeps the lists from step to step, for as long as nothing in them has been replaced."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._is_known = type(optimizer) in (Adam, AdamW, SGD)
+        self._kernel = _sgd if type(optimizer) is SGD else _adam
+        self._calls: list[_Call] | None = None
+        self._outline: list[Any] = []
+        self._alive: list[Any] = []
+
+    def step(self) -> bool:
+        """Returns False, with nothing changed, if the optimizer's own step must run."""
+        optimizer = self._optimizer
+        patched = optimizer.__dict__.get("step")
+        if (
+            not self._is_known
+            or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        ):
+            return False
+        if self._take_outline() != self._outline:
+            self._prepare()
+        if self._calls is None:
+            return False
+        gradients = [_gradients(call) for call in self._calls]
+        if None in gradients:
+            return False
+        for call, own in zip(self._calls, gradients, strict=True):
+            self._kernel(call, own)  # type: ignore[arg-type]
+        return True
+
+    def _take_outline(self) -> list[Any]:
+        optimizer = self._optimizer
+        outline: list[Any] = [
+            *map(id, chain.from_iterable(map(dict.values, optimizer.state.values())))
+        ]
+        for group in optimizer.param_groups:
+            outline += (
+                id(group),
+                type(group["lr"]),
+                not group.get("momentum"),
+                *map(group.get, _CHOICES),
+            )
+            outline += [
+                parameter.grad is not None and id(parameter) for parameter in group["params"]
+            ]
+        return outline
+
+    def _prepare(self) -> None:
+        optimizer = self._optimizer
+        batches = _batches(optimizer)
+        self._calls = None if batches is None else [_call(optimizer, *batch) for batch in batches]
+        # Ids are only telling while their objects live.
+        self._alive = [[*state.values()] for state in optimizer.state.values()]
+        is_passing = any(call.first for call in self._calls or ())
+        self._outline = [] if is_passing else self._take_outline()
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn
+
+
+def _batches(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], bool]] | None:
+    """The parameters that can share a kernel call, or None if the kernel would not do."""
+    batches = []
+    for group in optimizer.param_groups:
+        chosen = group["fused"] is not None or group["foreach"] is not None
+        if chosen or group["differentiable"] or group.get("capturable"):
+            return None
+        if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
+            return None
+        kinds = defaultdict(list)
+        for parameter in (p for p in group["params"] if p.grad is not None):
+            piece = local(parameter)
+            is_plain = type(piece) in (nn.Parameter, Tensor) and piece.dtype in _DTYPES.get(
+                piece.device.type, ()
+            )
+            if not is_plain or not _walks_alike(piece, local(parameter.grad)):
+                return None
+            buffer = optimizer.state.get(parameter, {}).get("momentum_buffer")
+            kinds[piece.device, piece.dtype, bool(group.get("momentum")) and buffer is None].append(
+                parameter
+            )
+        batches += [(group, parameters, first) for (_, _, first), parameters in kinds.items()]
+    return batches
+
+
+def _call(optimizer: Optimizer, group: Group, parameters: list[Tensor], first: bool) -> _Call:
+    device = local(parameters[0]).device
+    if type(optimizer) is SGD:
+        state = [_moments(optimizer, "momentum_buffer", parameters) if group["momentum"] else []]
+    else:
+        steps = _steps(optimizer, parameters, device)
+        state = [_moments(optimizer, name, parameters) for name in ("exp_avg", "exp_avg_sq")]
+        state += [
+            _moments(optimizer, "max_exp_avg_sq", parameters) if group["amsgrad"] else [],
+            steps,
+        ]
+    pieces = list(map(local, parameters))
+    plain = all(
+        piece is p and piece.is_contiguous() for piece, p in zip(pieces, parameters, strict=True)
+    )
+    return _Call(
+        group,
+        parameters,
+        pieces,
+        state,
+        torch.ones((), device=device, dtype=torch.float32),
+        first,
+        plain,
+    )
+
+
+def _gradients(call: _Call) -> list[Tensor] | None:
+    gradients: list[Any] = [parameter.grad for parameter in call.parameters]
+    if call.plain:
+        return gradients if all(map(Tensor.is_contiguous, gradients)) else None
+    # A backend may have put other memory behind a parameter.
+    call.pieces, gradients = list(map(local, call.parameters)), list(map(local, gradients))
+    return gradients if all(map(_walks_alike, call.pieces, gradients)) else None
+
+
+def _walks_alike(parameter: Tensor, other: Tensor) -> bool:
+    """The kernels walk raw memory, and are silently wrong if two tensors are laid out apart."""
+    if other.is_sparse:
+        return False
+    if parameter.is_contiguous():
+        return other.is_contiguous()
+    channels_last = torch.channels_last_3d if parameter.ndim == 5 else torch.channels_last
+    return all(tensor.is_contiguous(memory_format=channels_last) for tensor in (parameter, other))
+
+
+def _moments(optimizer: Optimizer, name: str, parameters: list[Tensor]) -> list[Tensor]:
+    """That entry of each state, made if it is missing, and laid out like its parameter."""
+    moments = []
+    for parameter in parameters:
+        state = optimizer.state[parameter]
+        if state.get(name) is None:
+            state[name] = torch.zeros_like(parameter)
+        elif not _walks_alike(local(parameter), local(state[name])):
+            state[name] = torch.empty_like(parameter).copy_(state[name])
+        moments.append(local(state[name]))
+    return moments
+
+
+def _steps(optimizer: Optimizer, parameters: list[Tensor], device: torch.device) -> list[Tensor]:
+    states = [optimizer.state[parameter] for parameter in parameters]
+    for state in states:
+        step = state.get("step", 0)
+        if not isinstance(step, Tensor) or (step.device, step.dtype) != (device, torch.float32):
+            state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+    return [state["step"] for state in states]
+
+
+def _adam(call: _Call, gradients: list[Tensor]) -> None:
+    group, (means, squares, maxima, steps) = call.group, call.state
+    beta1, beta2 = group["betas"]
+    torch._foreach_add_(steps, call.one, alpha=1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        call.pieces,
+        gradients,
+        means,
+        squares,
+        maxima,
+        steps,
+        lr=group["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
+
+
+def _sgd(call: _Call, gradients: list[Tensor]) -> None:
+    group = call.group
+    torch._fused_sgd_(
+        call.pieces,
+        gradients,
+        call.state[0],
+        weight_decay=group["weight_decay"],
+        momentum=group["momentum"],
+        lr=group["lr"],
+        dampening=group["dampening"],
+        nesterov=group["nesterov"],
+        maximize=group["maximize"],
+        is_first_step=call.first,
+    )
