@@ -1,5 +1,6 @@
-"""Progress on rank 0: a bar in a terminal, and plain lines anywhere else."""
+"""Progress on rank 0: a bar in a terminal or a notebook, and plain lines anywhere else."""
 
+import html
 import sys
 import time
 from datetime import timedelta
@@ -22,7 +23,7 @@ class Progress(Pack):
 
     def __init__(self, seconds: float = 10.0) -> None:
         self._line_seconds = seconds
-        self._bar: Any = None
+        self._bar: _TerminalBar | _NotebookBar | None = None
         self._fit: FitEvent | None = None
         self._due = float("inf")
 
@@ -78,8 +79,7 @@ class Progress(Pack):
         if self._bar is None:
             self._write(text)
         else:
-            task = self._bar.task_ids[0]
-            self._bar.update(task, description=text, completed=done, total=total, refresh=True)
+            self._bar.show(text, done, total)
         self._due = now + (self._line_seconds if self._bar is None else _BAR_SECONDS)
         self._last = None
 
@@ -87,27 +87,72 @@ class Progress(Pack):
         if self._bar is None:
             print(line, file=sys.stderr, flush=True)
         else:
-            self._bar.console.print(line, markup=False, highlight=False, emoji=False)
+            self._bar.write(line)
 
 
-def _open_bar() -> Any:
-    in_notebook = "ipykernel" in sys.modules
-    if not in_notebook and not sys.stderr.isatty():
+class _TerminalBar:
+    def __init__(self, terminal: Any) -> None:
+        from rich import progress
+
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=16),
+            progress.TextColumn("{task.description}", markup=False),
+            console=terminal,
+            auto_refresh=False,
+            # Output that the user sends to a file must not be drawn above the bar instead.
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._bar.start()
+
+    def show(self, text: str, done: int, total: int | None) -> None:
+        self._bar.update(self._task, description=text, completed=done, total=total, refresh=True)
+
+    def write(self, line: str) -> None:
+        self._bar.console.print(line, markup=False, highlight=False, emoji=False)
+
+    def stop(self) -> None:
+        self._bar.stop()
+
+
+class _NotebookBar:
+    """One output that is updated in place. rich's own would need ipywidgets."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def show(self, text: str, done: int, total: int | None) -> None:
+        bar = f'<progress value="{done}" max="{total}"></progress> ' if total else ""
+        forms = {"text/plain": text, "text/html": f"{bar}<code>{html.escape(text)}</code>"}
+        if self._output is None:
+            from IPython.display import display
+
+            self._output = display(forms, raw=True, display_id=True)
+        else:
+            self._output.update(forms, raw=True)
+
+    def write(self, line: str) -> None:
+        # A notebook shows standard error as a warning.
+        print(line, flush=True)
+
+    def stop(self) -> None:
+        """The last state stays in the notebook."""
+
+
+def _in_a_kernel() -> bool:
+    from IPython import get_ipython
+
+    return hasattr(get_ipython(), "kernel")
+
+
+def _open_bar() -> _TerminalBar | _NotebookBar | None:
+    # A script may import ipykernel without running in it.
+    if "ipykernel" in sys.modules and _in_a_kernel():
+        return _NotebookBar()
+    if not sys.stderr.isatty():
         return None
     # rich takes a while to import, and a batch job never needs it.
-    from rich import console, progress
+    from rich.console import Console
 
-    terminal = console.Console(stderr=True)
-    if not (terminal.is_interactive or terminal.is_jupyter):
-        return None
-    bar = progress.Progress(
-        progress.BarColumn(bar_width=16),
-        progress.TextColumn("{task.description}", markup=False),
-        console=terminal,
-        auto_refresh=False,
-        # Output that the user sends to a file must not be drawn above the bar instead.
-        redirect_stdout=sys.stdout.isatty(),
-    )
-    bar.add_task("", total=None)
-    bar.start()
-    return bar
+    terminal = Console(stderr=True)
+    return _TerminalBar(terminal) if terminal.is_interactive else None
