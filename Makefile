@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A checkout that has its venv uses it. A GPU host without one uses its own torch.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+TWO_RANKS := --nproc-per-node 2 --master-addr 127.0.0.1
 
-.PHONY: demo test soak lint bench gpu-check offline-deps
+.PHONY: demo test soak lint bench bench-all gpu-check offline-deps
 
 demo: .venv/runtime
 	$(BIN)/evtrain demo $(ARGS)
@@ -19,11 +20,18 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench: .venv/runtime
-	$(BIN)/python -m benchmarks.overhead $(ARGS)
+bench: .venv/benchmarks
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-all: bench
+	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.peers mlp
+	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.width
 
 gpu-check:
-	$(GPU_PYTHON) scripts/offline.py run -m pytest -q -m "device and not hub" $(ARGS)
+	$(GPU_PYTHON) scripts/offline.py run -m pytest -q -m "device and not hub and not soak" $(ARGS)
+	$(GPU_PYTHON) scripts/offline.py run -m benchmarks.peers linear mlp gpt conv
 
 offline-deps: .venv/development
 	$(BIN)/python scripts/offline.py fetch
@@ -37,4 +45,8 @@ offline-deps: .venv/development
 
 .venv/development: .venv/runtime
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/benchmarks: .venv/development
+	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
 	touch $@

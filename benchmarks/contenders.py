@@ -47,7 +47,9 @@ def hand_tuned(model, loss, data, device):
     def batches():
         if not isinstance(data, DataLoader):
             return data
-        order = torch.randperm(len(data.dataset), generator=data.generator).split(data.batch_size)
+        # With the loader's other draws, so that the order is the same.
+        torch.empty((), dtype=torch.int64).random_(generator=data.generator)
+        order = torch.tensor(list(data.sampler)).split(data.batch_size)
         return ([tensor.index_select(0, rows) for tensor in data.dataset.tensors] for rows in order)
 
     def epoch():

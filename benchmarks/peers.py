@@ -9,6 +9,7 @@ import io
 import time
 import warnings
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import nn
@@ -91,8 +92,15 @@ def timed(contender, workload, device):
     return epoch, model
 
 
+def is_wanted(name, only):
+    """A peer that is not installed, as on an offline host, is left out."""
+    library = name.partition(",")[0]
+    is_missing = library in ("Lightning", "Accelerate", "Ignite") and not find_spec(library.lower())
+    return not is_missing and (not only or name in only)
+
+
 def measure(workload, device, only):
-    chosen = {name: each for name, each in line_up(workload).items() if not only or name in only}
+    chosen = {name: each for name, each in line_up(workload).items() if is_wanted(name, only)}
     with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
         built = {name: timed(each, workload, device) for name, each in chosen.items()}
         times = interleaved(
@@ -104,8 +112,7 @@ def measure(workload, device, only):
     if evtrain.world().rank == 0:
         report(workload.title, times, workload.steps)
         print(f"final losses: {min(losses):.4f} to {max(losses):.4f}")
-    # Shuffled data comes in each one's own order, which moves the loss a little.
-    if max(losses) > 1.03 * min(losses):
+    if max(losses) > 1.01 * min(losses):
         raise SystemExit(
             f"The contenders trained differently: {dict(zip(built, losses, strict=True))}"
         )

@@ -9,6 +9,7 @@ from evtrain.data.marks import per_rank, split
 from evtrain.errors import CheckpointError, ConfigError, NonFiniteError, Terminated
 from evtrain.evaluation import plain_call
 from evtrain.events import Event
+from evtrain.launching import launch
 from evtrain.layout import Layout
 from evtrain.packs import DEFAULT_PACKS, Bundle, Pack
 from evtrain.phases import every
@@ -37,6 +38,7 @@ __all__ = [
     "concerns",
     "events",
     "every",
+    "launch",
     "map_tensors",
     "needs_closure",
     "on",

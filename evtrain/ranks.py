@@ -1,22 +1,23 @@
 """The processes of a job, and the ways in which they talk."""
 
-import functools
 import os
 import pickle
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from evtrain import neighbours
 from evtrain.errors import ConfigError, unknown
 from evtrain.rendezvous import start_process_group
 
 T = TypeVar("T")
 _LENGTH_BYTES = 8
 # Most messages fit in this, and so cost one collective.
-_SLOT_BYTES = 256
+_SLOT_BYTES = 512
 
 
 class World:
@@ -39,10 +40,14 @@ class World:
         # True while this rank runs a filler batch, which the others must not see.
         self.filling = False
         self._control: Any = None
+        self._neighbours: neighbours.Neighbours | None = None
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
             self._control = dist.new_group(backend="gloo")
+            self._neighbours = neighbours.connect(
+                self.rank, self.size, partial(self.exchange, "joining")
+            )
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={self.device})"
@@ -145,6 +150,18 @@ class World:
             result = combine[op](self.exchange("reduce()", value))
         return cast(T, result / self.size if op == "mean" else result)
 
+    @property
+    def shares_memory(self) -> bool:
+        """Whether all ranks are on this machine, where `sum_` of a CPU tensor needs no network."""
+        return self._neighbours is not None
+
+    def sum_(self, flat: Tensor) -> None:
+        """Sum a flat tensor over the ranks, in place."""
+        if self._neighbours is not None and flat.is_cpu:
+            self._neighbours.sum_(flat, partial(self.exchange, "summing a tensor", None))
+        elif self.size > 1:
+            dist.all_reduce(flat, group=self.group_for(flat))
+
     def group_for(self, tensor: Tensor) -> Any:
         """The process group that can carry this tensor, for calls to `torch.distributed`."""
         return self._control if tensor.is_cpu else None
@@ -165,6 +182,8 @@ class World:
         return list(values)
 
     def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
+        if self._neighbours is not None and width <= _SLOT_BYTES:
+            return self._neighbours.gather(data[:width].ljust(width))
         mine = torch.frombuffer(bytearray(data[:width].ljust(width)), dtype=torch.uint8)
         rows = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
         dist.all_gather(list(rows), mine, self._control)
@@ -220,4 +239,4 @@ def world() -> World:
     return _world()
 
 
-_world = functools.cache(World)
+_world = cache(World)

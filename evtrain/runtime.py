@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from evtrain import signals
 from evtrain.buffers import buffer_slots, share_buffers
 from evtrain.bus import Signal
+from evtrain.bus.dispatch import nobody
 from evtrain.changes import Changes
 from evtrain.checkpoint.access import Checkpoints
 from evtrain.checks import check_optimizers
@@ -172,9 +173,8 @@ class Runtime:
         self.has_trained = True
         if self.checkpoints.writer.busy:
             self.checkpoints.poll()
-        trainer.bus.plan.emit[signal](
-            TurnEvent(trainer, trainer.state.step, trainer.state.epoch, in_fit)
-        )
+        if (emit := trainer.bus.plan.emit[signal]) is not nobody:
+            emit(TurnEvent(trainer, trainer.state.step, trainer.state.epoch, in_fit))
 
     def new_feed(self, data: Iterable[Any], evaluating: bool) -> Feed:
         feed = Feed(data, self.trainer.world, evaluating=evaluating)

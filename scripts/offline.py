@@ -12,12 +12,28 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".offline"
-WITH_DEPENDENCIES = ["blinker", "rich", "pytest", "hypothesis", "safetensors"]
+WITH_DEPENDENCIES = [
+    "blinker",
+    "cloudpickle",
+    "hjson",
+    "hypothesis",
+    "msgpack",
+    "psutil",
+    "py-cpuinfo",
+    "pydantic",
+    "pytest",
+    "rich",
+    "safetensors",
+    "einops",
+]
+# Theirs include torch, which must stay the host's.
+ALONE = ["deepspeed==0.20.4", "fairscale==0.4.13"]
 
 
 def fetch() -> None:
     install = [sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--no-compile"]
     subprocess.run([*install, "--target", FOLDER / "packages", *WITH_DEPENDENCIES], check=True)
+    subprocess.run([*install, "--target", FOLDER / "packages", "--no-deps", *ALONE], check=True)
 
 
 def write_entry_points() -> None:

@@ -190,8 +190,11 @@ class ShardedLayout(Layout):
         if self.world.size == 1:
             return own[0]
         # Gathered rather than summed, so that every rank computes the very same number.
-        ranks = own.new_empty(self.world.size, 1)
-        dist.all_gather(list(ranks), own, self.world.group_for(own))
+        if own.is_cpu:
+            ranks = own.new_tensor(self.world.exchange("the gradient norm", own.item()))
+        else:
+            ranks = own.new_empty(self.world.size, 1)
+            dist.all_gather(list(ranks), own)
         norm: Tensor = torch.linalg.vector_norm(ranks, norm_type)
         return norm
 
@@ -234,8 +237,7 @@ class ShardedLayout(Layout):
         whole = torch.zeros(shard.shape, dtype=piece.dtype, device=self.device)
         if shard.owner:
             shard.cut(whole).copy_(piece.detach())
-        if self.world.size > 1:
-            dist.all_reduce(whole, group=self.world.group_for(whole))
+        self.world.sum_(whole.view(-1))
         return whole
 
     def _gradients_of(self, shards: list[Shard]) -> list[Tensor]:

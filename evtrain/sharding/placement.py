@@ -43,8 +43,9 @@ def place(
         if broadcast and world.size > 1:
             own = (p for module in modules for p in module.parameters(recurse=False))
             for parameter in dict.fromkeys(own):
-                parameter.data = parameter.data.contiguous()
-                dist.broadcast(parameter.data, 0, world.group_for(parameter))
+                dist.broadcast(dense := parameter.data.contiguous(), 0, world.group_for(parameter))
+                if not parameter.is_contiguous():
+                    parameter.data.copy_(dense)
 
     # The same order with no sharding, so that all backends start from the same weights.
     units = blocks or (find_blocks(model, untied=True) if is_meta else [])

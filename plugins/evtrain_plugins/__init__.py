@@ -15,37 +15,65 @@ if TYPE_CHECKING:
     from evtrain_plugins.fairscale import FairScale as FairScale
     from evtrain_plugins.fsdp import FSDP as FSDP
     from evtrain_plugins.fused import Fused as Fused
+    from evtrain_plugins.loggers import CSVLogger as CSVLogger
+    from evtrain_plugins.loggers import JSONLogger as JSONLogger
+    from evtrain_plugins.loggers import Logger as Logger
+    from evtrain_plugins.loggers import MLflow as MLflow
+    from evtrain_plugins.loggers import Row as Row
+    from evtrain_plugins.loggers import TensorBoard as TensorBoard
+    from evtrain_plugins.loggers import WandB as WandB
     from evtrain_plugins.microbatch import AutoMicrobatch as AutoMicrobatch
     from evtrain_plugins.nonfinite import NonFinite as NonFinite
+    from evtrain_plugins.own_losses import OwnLosses as OwnLosses
+    from evtrain_plugins.own_losses import SetAttribute as SetAttribute
     from evtrain_plugins.precision import Precision as Precision
     from evtrain_plugins.pretrained import Pretrained as Pretrained
     from evtrain_plugins.progress import Progress as Progress
     from evtrain_plugins.recompute import ActivationCheckpointing as ActivationCheckpointing
     from evtrain_plugins.sam import SAM as SAM
     from evtrain_plugins.scores import TorchMetrics as TorchMetrics
+    from evtrain_plugins.spikes import SpikeGuard as SpikeGuard
+    from evtrain_plugins.stopping import EarlyStop as EarlyStop
+    from evtrain_plugins.stopping import TimeLimit as TimeLimit
+    from evtrain_plugins.summary import Summary as Summary
+    from evtrain_plugins.summary import summarize as summarize
     from evtrain_plugins.teacher import Teacher as Teacher
 
 _MODULES = {
+    "ActivationCheckpointing": "recompute",
+    "AutoMicrobatch": "microbatch",
+    "Checkpoint": "checkpoint",
     "ClipNorm": "clip",
     "ClipValue": "clip",
+    "Compile": "compiling",
+    "CSVLogger": "loggers",
     "DDP": "ddp",
-    "Fused": "fused",
-    "NonFinite": "nonfinite",
-    "Precision": "precision",
-    "Progress": "progress",
     "DeepSpeed": "deepspeed",
+    "EarlyStop": "stopping",
+    "EMA": "averaging",
     "FairScale": "fairscale",
     "FSDP": "fsdp",
+    "Fused": "fused",
+    "JSONLogger": "loggers",
+    "Logger": "loggers",
+    "MLflow": "loggers",
+    "NonFinite": "nonfinite",
+    "OwnLosses": "own_losses",
+    "Precision": "precision",
     "Pretrained": "pretrained",
-    "ActivationCheckpointing": "recompute",
-    "Checkpoint": "checkpoint",
-    "EMA": "averaging",
-    "SWA": "averaging",
+    "Progress": "progress",
+    "Row": "loggers",
     "SAM": "sam",
+    "SetAttribute": "own_losses",
+    "SpikeGuard": "spikes",
+    "summarize": "summary",
+    "Summary": "summary",
+    "SWA": "averaging",
     "Teacher": "teacher",
-    "AutoMicrobatch": "microbatch",
-    "Compile": "compiling",
+    "TensorBoard": "loggers",
+    "TimeLimit": "stopping",
     "TorchMetrics": "scores",
+    "WandB": "loggers",
 }
 __all__ = list(_MODULES)
 

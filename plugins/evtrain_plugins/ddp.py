@@ -1,4 +1,4 @@
-"""Data parallelism on torch's DistributedDataParallel."""
+"""Data parallelism: the whole model on every rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,11 +29,56 @@ class _Gate(nn.Module):
         return loss
 
 
-class DDPLayout(Layout):
-    """Whole tensors on every rank. `module` is the DistributedDataParallel, for comm hooks."""
+class ReplicatedLayout(Layout):
+    """Whole tensors on every rank, whose gradients are averaged after the backward pass.
+
+    On one machine's CPUs that is quickest, since there is no idle core to overlap it with.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        list(place(trainer, broadcast=True))
+        super().__init__(trainer)
+
+    def track(self) -> None:
+        super().track()
+        self._flat: list[Tensor] = []
+        self._views: dict[Tensor, Tensor] = {}
+
+    def finish_gradients(self, late: bool) -> None:
+        if not self._flat:
+            self._allocate()
+        gradients = [parameter.grad for parameter in self._views]
+        missing = {index for index, gradient in enumerate(gradients) if gradient is None}
+        unused = set.intersection(*self.world.exchange("finishing gradients", missing))
+        for view, gradient in zip(self._views.values(), gradients, strict=True):
+            if gradient is None:
+                view.zero_()
+            else:
+                torch.div(gradient.detach().to_dense(), self.world.size, out=view)
+        for flat in self._flat:
+            self.world.sum_(flat)
+        for index, (parameter, view) in enumerate(self._views.items()):
+            if index not in unused:
+                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view
+
+    def _allocate(self) -> None:
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._sparse = {
+            m.weight for m in self.model.modules() if getattr(m, "sparse", False) is True
+        }
+        for dtype in dict.fromkeys(parameter.dtype for parameter in trainable):
+            members = [parameter for parameter in trainable if parameter.dtype == dtype]
+            sizes = [parameter.numel() for parameter in members]
+            self._flat.append(members[0].new_empty(sum(sizes)))
+            for parameter, piece in zip(members, self._flat[-1].split(sizes), strict=True):
+                strides = torch.empty_like(parameter, device="meta").stride()
+                self._views[parameter] = piece.as_strided(parameter.shape, strides)
+
+
+class DDPLayout(ReplicatedLayout):
+    """The same, averaged during the backward pass by `module`, a DistributedDataParallel."""
 
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
-        list(place(trainer))
         super().__init__(trainer)
         self._options = options
         self._reduced: list[int] = []
@@ -60,15 +105,9 @@ class DDPLayout(Layout):
         self._reducing, self._reduced = False, self._versions()
 
     def finish_gradients(self, late: bool) -> None:
-        if not late or not self.world.any(self._versions() != self._reduced):
-            return
-        # What the ranks share is unchanged by a second average.
-        parameters = list(self.model.parameters())
-        present = self.world.all_gather([parameter.grad is not None for parameter in parameters])
-        for parameter, *flags in zip(parameters, *present, strict=True):
-            if any(flags):
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = self.world.reduce(own, "mean")
+        # What the ranks share already is unchanged by a second average.
+        if late and self.world.any(self._versions() != self._reduced):
+            super().finish_gradients(late)
 
     def _versions(self) -> list[int]:
         return [-1 if p.grad is None else p.grad._version for p in self.parameters.values()]
@@ -87,30 +126,37 @@ class DDPLayout(Layout):
 class DDP(Pack):
     """Every rank holds the whole model, and gradients are averaged once per window.
 
-    `options` go to DistributedDataParallel. A parameter that no rank used keeps `grad=None`, as
-    on one process. `find_unused_parameters=False` saves that search, and is needed for reentrant
-    activation checkpointing.
+    A parameter that no rank used keeps `grad=None`, as on one process. Accelerators, several
+    machines, or any `options`, which go to it, bring in torch's DistributedDataParallel. There,
+    `find_unused_parameters=False` saves a search, and is needed for reentrant checkpointing.
     """
 
     name = "ddp"
 
     def __init__(self, **options: Any) -> None:
-        self._options = {"find_unused_parameters": True, "gradient_as_bucket_view": True, **options}
+        self._options = options
 
     def applies(self, trainer: Trainer) -> bool:
         return trainer.world.size > 1
+
+    def setup(self, trainer: Trainer) -> None:
+        self._overlapping: DDPLayout | None = None
 
     def declarations(self) -> list[object]:
         return [Sharding("DDP")]
 
     @replace("prepare")
     def replicate(self, event: PrepareEvent) -> Layout:
-        self._layout = DDPLayout(event.trainer, self._options)
-        return self._layout
+        trainer = event.trainer
+        if trainer.device.type == "cpu" and trainer.world.shares_memory and not self._options:
+            return ReplicatedLayout(trainer)
+        defaults = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+        self._overlapping = DDPLayout(trainer, defaults | self._options)
+        return self._overlapping
 
     @wrap("backward", fillers=True)
     def reduce_last(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        if event.last:
-            self._layout.reduce_in(event, proceed)
+        if event.last and self._overlapping is not None:
+            self._overlapping.reduce_in(event, proceed)
         else:
             proceed()

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import evtrain
-from evtrain_plugins import FSDP, DeepSpeed
+from evtrain_plugins import DDP, FSDP, DeepSpeed
 from tests.helpers import Net, adam, mse, quiet
 
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
 VARIANTS = {
+    # What GPUs and several machines get.
+    "ddp-overlap": lambda: DDP(find_unused_parameters=True),
     "fsdp-offload": lambda: FSDP(offload=True, reshard_after_forward=False),
     "zero2-offload": lambda: DeepSpeed(2, offload_optimizer=True),
     "zero3-offload": lambda: DeepSpeed(3, offload_optimizer=True, offload_parameters=True),
@@ -21,7 +23,7 @@ VARIANTS = {
         3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
     ),
 }
-WITH_OFFLOAD = [*BACKENDS, "fsdp-offload", "zero2-offload", "zero3-offload"]
+WITH_VARIANTS = [*BACKENDS, "ddp-overlap", "fsdp-offload", "zero2-offload", "zero3-offload"]
 
 
 def _marks(name):
@@ -39,7 +41,7 @@ everywhere = pytest.mark.parametrize(
     ("world_size", "backend"),
     [
         pytest.param(1, "ddp", id="plain"),
-        *(pytest.param(2, n, marks=_marks(n), id=n) for n in BACKENDS),
+        *(pytest.param(2, n, marks=_marks(n), id=n) for n in [*BACKENDS, "ddp-overlap"]),
     ],
 )
 

@@ -27,7 +27,7 @@ from tests.helpers import (
     sgd,
     with_batch_norm,
 )
-from tests.sharding.backends import BACKENDS, WITH_OFFLOAD, each, pack, under
+from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, pack, under
 
 pytestmark = [pytest.mark.device, pytest.mark.isolated]
 two_ranks = pytest.mark.ranks(2)
@@ -35,7 +35,7 @@ FLAT = ["zero1", "zero2", "zero3", "fairscale-fsdp"]
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 def test_a_veto_on_one_rank_at_any_signal_leaks_nothing(backend):
     trainer = under(backend, accumulate=2)
     for step, signal in enumerate(["pre_backward", "pre_step", "pre_optimizer_step"]):
@@ -60,7 +60,7 @@ def test_a_window_that_is_broken_off_leaks_nothing(backend):
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 def test_a_nan_batch_on_one_rank_is_dropped(backend):
     batches = list(loader(18))
     batches[3][0][0, 0] = math.nan
@@ -70,7 +70,7 @@ def test_a_nan_batch_on_one_rank_is_dropped(backend):
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 @pytest.mark.parametrize("way", ["set_grad", "p.grad"])
 def test_a_handler_reads_true_gradients_and_its_edit_is_applied(backend, way):
     def edit(model):
@@ -168,7 +168,7 @@ class Awkward(Net):
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 def test_an_awkward_model_from_differently_seeded_ranks(backend):
     def loss(model, batch):
         x, y, rare = batch
@@ -210,7 +210,7 @@ def test_ranks_that_use_different_parameters_are_right_or_refused(backend):
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 def test_freezing_and_thawing_by_hand(backend):
     def change(model, step):
         model.first.requires_grad_(step >= 2)
@@ -333,7 +333,7 @@ def test_gathering_on_one_rank_alone_is_an_error_and_not_a_hang(backend):
 
 
 @two_ranks
-@each(WITH_OFFLOAD)
+@each(WITH_VARIANTS)
 def test_a_handler_that_clamps_a_weight(backend):
     def clamping_loss(model, batch):
         model.head.bias.data.clamp_(-0.05, 0.05)

@@ -23,7 +23,7 @@ from tests.helpers import (
     quiet,
     shuffled,
 )
-from tests.sharding.backends import BACKENDS, WITH_OFFLOAD, each, pack
+from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, pack
 
 pytestmark = [pytest.mark.device, pytest.mark.isolated]
 # Beside the fp32 loop. A 16-bit weight near 0.5 is itself rounded by up to 2e-3, or 2e-4 in fp16,
@@ -96,10 +96,10 @@ def test_other_world_sizes(backend):
 
 
 @pytest.mark.ranks(2)
-@each(sorted(set(WITH_OFFLOAD) - set(BACKENDS)))
+@each(sorted(set(WITH_VARIANTS) - set(BACKENDS)))
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-true"])
 @pytest.mark.parametrize(("clipping", "accumulate"), [("norm", 2), ("value", 1)])
-def test_offload(backend, precision, clipping, accumulate):
+def test_variants(backend, precision, clipping, accumulate):
     check_cell(backend, precision, clipping, accumulate)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from evtrain import Pack, Trainer, needs_closure, replace
+from evtrain import Pack, Trainer, replace
 from evtrain.concerns import BatchReading
 from evtrain.events import UpdateEvent
 from evtrain_plugins.fused.kernels import Stepper
