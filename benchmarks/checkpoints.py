@@ -23,7 +23,7 @@ def loss(model, batch):
 
 
 def measured(work):
-    """Seconds until `work` returns and until what it returned has, and the MB of memory it added."""
+    """Seconds until `work` returns, and until its result does too, and the MB that it added."""
     process, done = psutil.Process(), threading.Event()
     before = peak = process.memory_info().rss
 

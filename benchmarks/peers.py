@@ -69,7 +69,7 @@ def line_up(workload):
 
 
 def timed(contender, workload, device):
-    """From an epoch's first call of the loss to its last, so that no one's set-up counts."""
+    """From an epoch's second call of the loss to its last, so that no one's set-up counts."""
     torch.manual_seed(0)
     model, calls, left = workload.model().to(device), [], 0
 
@@ -81,11 +81,11 @@ def timed(contender, workload, device):
             calls.append(time.perf_counter())
         return classify(model, batch)
 
-    train = contender(model, loss, workload.data(workload.steps + 1), device)
+    train = contender(model, loss, workload.data(workload.steps + 2), device)
 
     def epoch():
         nonlocal left
-        left = workload.steps + 1
+        left = workload.steps + 2
         train()
         return calls[-1] - calls[-2]
 

@@ -1,5 +1,6 @@
 """Every interface, on a small model and on one with ten times the tensors and bytes."""
 
+import compileall
 import contextlib
 import io
 import os
@@ -91,18 +92,21 @@ def listeners(added=100):
 
 def a_million_steps():
     trainer, marks = build(1, width=8), []
+    trainer.set_lr(1e-12)  # or the arithmetic itself changes, as gradients vanish
     memory = psutil.Process().memory_info
     trainer.on(
         "post_step", lambda _: marks.append((time.perf_counter(), memory().rss)), every=100_000
     )
     trainer.fit(repeat(next(iter(ready(4, [8], 8)(1)))), steps=1_000_000)
     (a, early), (b, _), *_, (y, _), (z, late) = marks
-    print(
-        f"the last 100,000 steps take {(z - y) / (b - a):.2f} of the second; memory grew {(late - early) / 1e6:.1f} MB"
-    )
+    print(f"the last 100,000 steps take {(z - y) / (b - a):.2f} times the second 100,000")
+    print(f"memory grew by {(late - early) / 1e6:.1f} MB in between")
 
 
 def imports():
+    # As an installed package has it, and as torch has.
+    for package in (evtrain, packs):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     script = (
         "from time import perf_counter as t; a = t(); import torch; b = t(); "
         "import evtrain, evtrain_plugins; print((t() - b) / (b - a))"

@@ -123,5 +123,5 @@ WORKLOADS = {
     "conv": Workload(
         "3 convolutions with BatchNorm, 32 images", convnet, ready(32, [3, 32, 32], 10), 6, 7
     ),
-    "distilgpt2": Workload("distilgpt2, 2 x 64 tokens", distilgpt2, tokens(2, 64, 50257), 3, 3),
+    "distilgpt2": Workload("distilgpt2, 2 x 64 tokens", distilgpt2, tokens(2, 64, 50257), 4, 5),
 }

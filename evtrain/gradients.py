@@ -58,7 +58,8 @@ class Gradients:
             if isinstance(factor, Tensor):
                 factor = factor.to(pieces[0].device)
             elif pieces[0].is_cpu:  # where a number would be made a tensor again for each piece
-                factor = torch.scalar_tensor(factor, dtype=torch.float64, device="cpu")
+                dtype = torch.float32 if pieces[0].dtype == torch.float32 else torch.float64
+                factor = torch.scalar_tensor(factor, dtype=dtype, device="cpu")
             torch._foreach_mul_(pieces, factor)
 
     def clip(self, clipping: Clipping) -> None:

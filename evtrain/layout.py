@@ -126,6 +126,7 @@ class Layout:
         return assigned
 
     def note_outline(self) -> None:
+        """Remember what `outdated` compares with."""
         self._tracked = self._outline()
 
     def outdated(self) -> bool:
@@ -203,14 +204,17 @@ class Layout:
         return self.parameters[name].shape
 
     def read_gradient(self, name: str) -> Tensor | None:
+        """A copy of a whole gradient. Call it on all ranks together."""
         gradient = self.parameters[name].grad
         return None if gradient is None else gradient.clone()
 
     def write_gradient(self, name: str, value: Tensor) -> None:
+        """Overwrite a whole gradient."""
         parameter = self.parameters[name]
         parameter.grad = torch.empty_like(parameter).copy_(value.to_dense())
 
     def drop_gradient(self, name: str) -> None:
+        """Leave a parameter out of this update."""
         self.parameters[name].grad = None
 
     def drop_gradients(self) -> None:

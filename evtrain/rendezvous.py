@@ -55,3 +55,6 @@ def _attempt_token(store: Any, rank: int, size: int) -> str:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # gloo's threads let go of a collective's tensors just after it ends, and need the interpreter
+    # for that. One that finds it shutting down aborts the process.
+    time.sleep(0.1)
