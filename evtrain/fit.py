@@ -44,23 +44,10 @@ class Fit:
 
     def run(self) -> None:
         runtime, state, feed = self._runtime, self._state, self._feed
-        runtime.emit_turn(signals.pre_train, in_fit=True)
-        runtime.take_up_data(feed)
-        if self._val and state.validated:
-            self._val.source.assume_used()
-        runtime.set_optimizer_mode(True)
-        self._emit_fit(signals.on_fit_start)
-        runtime.reconcile_weights()
-        if self._epochs is None and self._steps is None:
-            self._epochs = state.epoch + 1
+        self._start()
         first_step, settled = state.step, state.moment
-        self._say_if_met()
         while True:
-            if (
-                self._val_every
-                and state.step % self._val_every == 0
-                and state.validated < state.step
-            ):
+            if self._val_every and state.step % self._val_every == 0:
                 self._validate()
             if feed.finished:
                 self._end_epoch()
@@ -72,9 +59,26 @@ class Fit:
             if not feed.in_epoch:
                 self._begin_epoch()
             self._train_window()
+        self._finish(trained=state.step > first_step)
+
+    def _start(self) -> None:
+        runtime, state = self._runtime, self._state
+        runtime.emit_turn(signals.pre_train, in_fit=True)
+        runtime.take_up_data(self._feed)
+        if self._val and state.validated:
+            self._val.source.assume_used()
+        if self._epochs is None and self._steps is None:
+            self._epochs = state.epoch + 1
+        runtime.set_optimizer_mode(True)
+        self._emit_fit(signals.on_fit_start)
+        runtime.reconcile_weights()
+        self._say_if_met()
+
+    def _finish(self, trained: bool) -> None:
+        runtime, state = self._runtime, self._state
         self._agree_to_stop()
         unseen = state.validated < state.step and not (self._val_every and self._validated)
-        if self._val and unseen and not self._stopped and state.step > first_step:
+        if self._val and unseen and trained and not self._stopped:
             # The last weights deserve it, but a longer fit would not validate here: leave no mark.
             with random_state_kept(self._trainer.device):
                 runtime.evaluation.evaluate(self._val, self._trainer.loss)
@@ -136,7 +140,7 @@ class Fit:
 
     def _end_epoch(self) -> None:
         trainer, state, reporter = self._trainer, self._state, self._runtime.reporter
-        if self._val_every is None and state.validated < state.step:
+        if self._val_every is None:
             self._validate()
         event = EpochEvent(trainer, *state.moment)
         trainer.schedules.after_epoch()
@@ -146,7 +150,7 @@ class Fit:
         reporter.publish(reporter.flush())
 
     def _validate(self) -> None:
-        if self._val is None:
+        if self._val is None or self._state.validated >= self._state.step:
             return
         _, metrics = self._runtime.evaluation.evaluate(self._val, self._trainer.loss)
         self._trainer.schedules.after_validation(metrics)
@@ -177,14 +181,11 @@ class Fit:
         trainer, source = self._trainer, self._feed.source
         length = source.length()
         batches_per_step = trainer.accumulate * (trainer.world.size if source.shared else 1)
-        epochs = self._epochs
-        if epochs is None and self._steps is None:
-            epochs = self._state.epoch + 1
         per_epoch = None if length is None else math.ceil(length / batches_per_step)
         event = FitEvent(
             trainer,
             *self._state.moment,
-            epochs,
+            self._epochs,
             self._steps,
             per_epoch,
             source.data,

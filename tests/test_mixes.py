@@ -1,4 +1,4 @@
-"""Any set of packs, in any order, trains as its plain loop does or is refused before the first step."""
+"""Any set of packs, in any order, trains as its plain loop does, or is refused at once."""
 
 import random
 
