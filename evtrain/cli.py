@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
 from evtrain import demo
 from evtrain.checkpoint import command as checkpoint
@@ -13,6 +14,7 @@ from evtrain.trace import command as trace
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="evtrain", description="An event-driven PyTorch trainer.")
+    parser.add_argument("--version", action="version", version=metadata.version("evtrain"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.add_command(commands)
     checkpoint.add_command(commands)

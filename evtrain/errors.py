@@ -2,7 +2,10 @@
 
 import difflib
 import importlib.util
+import re
+import shlex
 from collections.abc import Iterable
+from importlib import metadata
 
 
 class ConfigError(ValueError):
@@ -46,7 +49,7 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_extra(module: str, extra: str) -> None:
     """Refuse a pack whose library is not installed, without importing that library."""
     if importlib.util.find_spec(module) is None:
-        raise ConfigError(
-            f'{module} is not installed. Run `pip install {module}`, or `pip install ".[{extra}]"` '
-            "in evtrain's folder for the tested version."
-        )
+        marker = re.compile(rf"(.*?) *; *extra *== *.{extra}.")
+        matches = filter(None, map(marker.fullmatch, metadata.requires("evtrain") or ()))
+        wanted = shlex.join([match[1] for match in matches] or [module])
+        raise ConfigError(f"{module} is not installed. Run `pip install {wanted}`.")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import evtrain
-from tests.pool import Pool
+from tests.pool import SKIPPED, Pool
 
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
@@ -53,6 +53,8 @@ def on_ranks(size, function, on_gpu=False, /, **arguments):
         _pools[key] = Pool(*key)
     if failure := _pools[key].run(function, arguments):
         _pools.pop(key).close()
+        if failure.startswith(SKIPPED):
+            pytest.skip(failure.removeprefix(SKIPPED))
         pytest.fail(failure, pytrace=False)
 
 

@@ -8,7 +8,10 @@ import socket
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
+
 WATCHDOG_SECONDS = int(os.environ.get("WATCHDOG_SECONDS", 180))
+SKIPPED = "Skipped: "
 # Contexts that last until the end of the test that runs on this rank.
 cleanups = contextlib.ExitStack()
 
@@ -44,6 +47,8 @@ def _serve(connection, environment):
             with cleanups:
                 getattr(importlib.import_module(module), name)(**arguments)
             connection.send(None)
+        except pytest.skip.Exception as skip:
+            connection.send(f"{SKIPPED}{skip}")
         except BaseException:
             connection.send(traceback.format_exc())
 
@@ -81,7 +86,11 @@ class Pool:
                 rank = self.connections.index(connection)
                 try:
                     if failure := connection.recv():
-                        return f"On rank {rank}:\n{failure}"
+                        return (
+                            failure
+                            if failure.startswith(SKIPPED)
+                            else f"On rank {rank}:\n{failure}"
+                        )
                 except EOFError:
                     return f"Rank {rank} died."
         return None

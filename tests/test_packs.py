@@ -130,3 +130,9 @@ def test_wrong_packs_are_refused(options, message):
 def test_several_ranks_without_sharding_are_refused():
     with pytest.raises(ConfigError, match="no pack that keeps their weights equal"):
         line_trainer(without=["ddp"])
+
+
+def test_a_missing_extra_gives_the_command_for_the_tested_version(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(ConfigError, match=r"Run `pip install deepspeed==[\d.]+`"):
+        line_trainer(packs=["zero2"])

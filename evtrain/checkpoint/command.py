@@ -57,6 +57,10 @@ def verify(options: argparse.Namespace) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
+    if options.out.endswith((".pt", ".pth", ".bin", ".ckpt")):
+        raise CheckpointError(
+            f"An export is no pickle. Give {options.out} the suffix .safetensors."
+        )
     is_file = options.out.endswith(".safetensors")
     parent, name = posixpath.split(options.out) if is_file else (options.out, "model.safetensors")
     target = Folder(parent or ".")

@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import IO, Any
 
-from evtrain.errors import CheckpointError
+from evtrain.errors import CheckpointError, require_extra
 
 
 class Folder:
@@ -19,6 +19,8 @@ class Folder:
         self.location = os.fspath(location).rstrip("/") or "/"
         if not os.fspath(location):
             raise CheckpointError("The checkpoint's path is empty. Give a folder or a URL.")
+        if self.location.startswith("s3://"):
+            require_extra("s3fs", "s3")
         try:
             self.system, self._root = fsspec.url_to_fs(self.location)
         except (ImportError, ValueError) as error:

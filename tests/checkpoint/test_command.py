@@ -37,6 +37,7 @@ def test_an_export_loads_into_plain_torch_and_replaces_nothing(build, tmp_path, 
     (model := build()).load_state_dict(load_file(out))
     assert_same(model, trainer, tolerance=0)
     assert (main(export), main([*export, "--force"])) == (2, 0)
+    assert main([*export[:-1], str(tmp_path / "model.pt")]) == 2
     assert "pass --force" in capsys.readouterr().err
 
 
