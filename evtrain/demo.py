@@ -145,7 +145,7 @@ def add_command(commands: Any) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="add a pack by name, such as bf16-mixed, fsdp, zero3 or ema; may be repeated",
+        help="add a pack by name, such as bf16-mixed, ema or compile; may be repeated",
     )
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's reference manual)"

@@ -227,6 +227,8 @@ class Loading:
         trainer = self._trainer
         for optimizer in trainer.optimizers:
             optimizer.state.clear()
+            # Or a scheduler that steps before the next update warns of the order.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
         for optimizer, name in list(self._state):
             (pieces, others), shard = self._state.pop((optimizer, name)), self._shards[name]
             group = optimizer.param_groups[self._layout.assigned[name][optimizer]]
