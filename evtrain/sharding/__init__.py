@@ -2,7 +2,7 @@
 
 from evtrain.sharding.blocks import Selector, find_blocks
 from evtrain.sharding.layout import Objective, ShardedLayout
-from evtrain.sharding.optimizers import Idle, rebind, require_divisible, require_runnable, take_over
+from evtrain.sharding.optimizers import Idle, require_divisible, require_runnable, take_over
 from evtrain.sharding.placement import place
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "ShardedLayout",
     "find_blocks",
     "place",
-    "rebind",
     "require_divisible",
     "require_runnable",
     "take_over",

@@ -237,8 +237,9 @@ class Checkpoint(Pack):
                 manifest.remove(self._run / str(saved))
         if self._keep is not None:
             sound = self._sound()
+            best = self._best_of(sound)
             for saved in list(sound)[: -self._keep]:
-                if saved != self._best_of(sound):
+                if saved != best:
                     manifest.remove(self._run / str(saved))
 
     def _take_lock(self, trainer: Trainer) -> None:

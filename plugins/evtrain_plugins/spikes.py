@@ -94,6 +94,5 @@ class SpikeGuard(Pack):
         return mean + self.sigmas * spread
 
 
-def _prefix(event: object) -> str:
-    phase = getattr(event, "phase", None)
-    return "" if phase is None else f"{phase}/"
+def _prefix(event: BatchEvent | UpdateEvent) -> str:
+    return "" if event.phase is None else f"{event.phase}/"

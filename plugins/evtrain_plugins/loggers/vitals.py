@@ -36,7 +36,7 @@ class Vitals:
     def note_rates(self, event: UpdateEvent) -> None:
         """Keep the rates that this update uses, since the scheduler moves on before the row."""
         rates = [group.get("lr") for group in event.optimizer.param_groups]
-        self._rates.setdefault(getattr(event, "phase", None), {})[id(event.optimizer)] = [
+        self._rates.setdefault(event.phase, {})[id(event.optimizer)] = [
             rate.clone() if isinstance(rate, Tensor) else rate for rate in rates if rate is not None
         ]
 
