@@ -1,10 +1,11 @@
-"""Each backend's bytes on a rank, and its step time beside the same backend driven by hand.
+"""Each backend's bytes on a rank, and its step time beside the same backend driven by others.
 
 Run it with `torchrun --nproc-per-node 2 -m benchmarks.sharding`.
 """
 
 import statistics
 from functools import partial
+from operator import truediv
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from benchmarks.timing import interleaved
 from evtrain.demo import GPT, next_byte_loss
 from evtrain.layout import local
 from evtrain_plugins import ClipNorm, DeepSpeed
+from evtrain_plugins.deepspeed import library
 
 STEPS, ROUNDS = 4, 15
 # Or ZeRO-3 keeps parameters of this model's size gathered.
@@ -65,18 +67,20 @@ def stepper(model, optimizer, clip):
     return step
 
 
-def deepspeed_by_hand(backend):
-    from evtrain_plugins.deepspeed import library
-
-    config = {
+def zero_config(backend):
+    return {
         "train_micro_batch_size_per_gpu": 8,
+        "gradient_accumulation_steps": 1,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": int(backend[-1]), **ZERO},
     }
+
+
+def deepspeed_by_hand(backend):
     with library.loaded(evtrain.world().device) as deepspeed:
         model = build()
         engine = deepspeed.initialize(
-            model=model, optimizer=adamw(model.parameters()), config=config
+            model=model, optimizer=adamw(model.parameters()), config=zero_config(backend)
         )[0]
         linear = torch.nn.functional.linear
 
@@ -84,6 +88,28 @@ def deepspeed_by_hand(backend):
         with library.linear_as(linear):
             engine.backward(next_byte_loss(engine, batch))
             engine.step()
+
+    return step
+
+
+def through_accelerate(backend):
+    """DeepSpeed only: on CPUs, Accelerate ignores its FSDP plugin and replicates the model."""
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)  # or it keeps the last stage's plugin
+    with library.loaded(evtrain.world().device):
+        plugin = DeepSpeedPlugin(zero_config(backend), zero3_init_flag=False)
+        accelerator, model = Accelerator(deepspeed_plugin=plugin), build()
+        engine, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        linear = torch.nn.functional.linear
+    assert engine.zero_optimization_stage() == int(backend[-1])
+
+    def step(batch):
+        with library.linear_as(linear):
+            accelerator.backward(next_byte_loss(engine, batch))
+            optimizer.step()
+            optimizer.zero_grad()
 
     return step
 
@@ -114,7 +140,7 @@ def measure_memory(trainer, batches):
     return [trainer.world.reduce(size, "max") for size in sizes.values()]
 
 
-def measure(backend, by_hand):
+def measure(backend, rivals):
     model, device = build(), evtrain.world().device
     pack = (
         DeepSpeed(int(backend[-1]), {"zero_optimization": ZERO}) if "zero" in backend else backend
@@ -124,26 +150,28 @@ def measure(backend, by_hand):
         model, next_byte_loss, optimizer, packs=[pack, ClipNorm(1.0)], without=["progress"]
     )
     batches = [[torch.randint(256, (8, 65), device=device)] for _ in range(STEPS)]
-    sizes, step = measure_memory(trainer, batches), by_hand(backend)
-    data = evtrain.per_rank(batches)
-    times = interleaved(
-        {"hand": lambda: [*map(step, batches)], "evtrain": lambda: trainer.fit(data)}, ROUNDS
-    )
-    low, middle, high = statistics.quantiles(
-        [b / a for a, b in zip(*times.values(), strict=True)], n=4
-    )
-    each = statistics.median(times["evtrain"]) / STEPS * 1e3
-    memory = "".join(f"{size:>12.1f}" for size in sizes)
-    return f"{backend:<8}{memory}{each:>10.1f}{middle:>9.3f}  {low:.3f}-{high:.3f}"
+    sizes, data = measure_memory(trainer, batches), evtrain.per_rank(batches)
+    contenders = {"evtrain": lambda: trainer.fit(data)}
+    for rival in rivals:
+        contenders[rival.__name__] = partial(lambda step: [*map(step, batches)], rival(backend))
+    ours, *theirs = interleaved(contenders, ROUNDS).values()
+    row = f"{backend:<8}" + "".join(f"{size:>12.1f}" for size in sizes)
+    row += f"{statistics.median(ours) / STEPS * 1e3:>10.1f}"
+    for times in theirs:
+        low, middle, high = statistics.quantiles(map(truediv, ours, times), n=4)
+        row += f"{middle:>9.3f} ({low:.3f}-{high:.3f})"
+    return row
 
 
 if __name__ == "__main__":
+    zero = [deepspeed_by_hand, through_accelerate]
     backends = {
-        **dict.fromkeys(["ddp", "fsdp"], torch_by_hand),
-        **dict.fromkeys(["zero0", "zero1", "zero2", "zero3"], deepspeed_by_hand),
-        **dict.fromkeys(["oss", "sddp"], fairscale_by_hand),
+        **dict.fromkeys(["ddp", "fsdp"], (torch_by_hand,)),
+        **dict.fromkeys(["zero0", "zero1", "zero2", "zero3"], zero),
+        **dict.fromkeys(["oss", "sddp"], (fairscale_by_hand,)),
     }
     say = print if evtrain.world().rank == 0 else lambda *_: None
-    say("MB:       parameters   gradients   optimizer   ms/step  vs hand  quartiles")
-    for backend, by_hand in backends.items():
-        say(measure(backend, by_hand))
+    sizes = "MB:       parameters   gradients   optimizer"
+    say(f"{sizes}   ms/step    over by hand           over Accelerate")
+    for backend, rivals in backends.items():
+        say(measure(backend, rivals))
