@@ -63,13 +63,13 @@ class Accumulation:
     def forward_and_backward(self, event: BatchEvent) -> None:
         """The default handler of `micro_batch`."""
         step = self._step
-        plan = step.filler_plan if event.filler else step.plan
+        plan = step.own_needs.filler_plan if event.filler else step.plan
         plan.run[signals.forward](event)
         plan.emit[signals.pre_backward](event)
         loss = check_loss(event.loss, event.output)
         self._runtime.reporter.meter.log_output(event.output, step.phase.prefix)
         if self._judging and (veto := plan.judge[signals.pre_backward](event)):
-            self._veto, plan = veto, step.filler_plan
+            self._veto, plan = veto, step.own_needs.filler_plan
             # Other ranks go on until the window's end, and wait for this one's backward pass.
             if self._world.size == 1:
                 return
@@ -161,7 +161,7 @@ class Accumulation:
     def _run_filler(self, event: BatchEvent) -> None:
         self._before_filler.take()
         with as_filler(self._trainer):
-            self._step.filler_plan.run[signals.micro_batch](event)
+            self._step.own_needs.filler_plan.run[signals.micro_batch](event)
         self._before_filler.restore()
 
 

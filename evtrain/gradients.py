@@ -7,33 +7,41 @@ from numpy import float32
 from torch import Tensor
 
 from evtrain import signals
-from evtrain.bus import Plan
 from evtrain.concerns import Clipping
 from evtrain.errors import ConfigError, unknown
 from evtrain.events import NormEvent
 
 if TYPE_CHECKING:
     from evtrain.layout import Layout
+    from evtrain.needs import Needs
     from evtrain.trainer import Trainer
 
 # torch's clip_grad_norm_ adds this to the norm.
 _EPSILON = 1e-6
 _ONE = float32(1)
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Gradients:
     """What `event.gradients` is. Call its methods on all ranks together."""
 
-    __slots__ = ("_editing", "_layout", "_phase", "_plan", "_trainer", "_value", "known_norm")
+    __slots__ = (
+        *("_editing", "_layout", "_needs", "_phase", "_trainer", "_value"),
+        *("divisor", "known_norm"),
+    )
 
-    def __init__(self, trainer: "Trainer", layout: "Layout", plan: Plan, phase: str | None) -> None:
+    def __init__(
+        self, trainer: "Trainer", layout: "Layout", needs: "Needs", phase: str | None
+    ) -> None:
         self._phase = phase
         self._trainer = trainer
         self._layout = layout
-        self._plan = plan
+        self._needs = needs
         self._editing = False
         self._value: float | None = None
         self.known_norm: Tensor | None = None
+        # A clip that is left to an `optimizer_step` with `divides=True`.
+        self.divisor: Tensor | None = None
 
     def norm(self, norm_type: float = 2.0) -> Tensor:
         """The global norm, on the device."""
@@ -62,8 +70,11 @@ class Gradients:
                 factor = torch.scalar_tensor(factor, dtype=dtype, device="cpu")
             torch._foreach_mul_(pieces, factor)
 
-    def clip(self, clipping: Clipping) -> None:
-        """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process."""
+    def clip(self, clipping: Clipping, *, last: bool = False) -> None:
+        """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process.
+
+        With `last`, the caller has done with the gradients, so the work may wait for the update.
+        """
         limit, order = clipping.limit(self._phase), clipping.norm_type
         if limit is None:
             return
@@ -74,11 +85,22 @@ class Gradients:
             return
         known = self._value if order == 2 and not self._editing else None
         norm = self.norm(order)
-        if known is None or norm.dtype != torch.float32:
+        if divisor := self._divisor_for(norm, limit):
+            if divisor > 1:
+                self.divisor = torch.scalar_tensor(divisor, dtype=torch.float32, device="cpu")
+                if not (last and self._needs.divides_late):
+                    self.divide()
+        elif known is None or norm.dtype != torch.float32:
             self.scale((limit / (norm + _EPSILON)).clamp(max=1.0))
         # The norm is on the host already. These are the same float32 operations, only quicker.
         elif not (factor := _ONE / (float32(known) + float32(_EPSILON)) * float32(limit)) >= 1:
             self.scale(float(factor))
+
+    def divide(self) -> None:
+        """Apply the `divisor`, if there is one."""
+        if self.divisor is not None and (pieces := self._layout.gradients()):
+            torch._foreach_div_(pieces, self.divisor)
+        self.divisor = None
 
     def read(self, name: str) -> Tensor | None:
         self._meet(f"grad({name!r})", name)
@@ -111,6 +133,13 @@ class Gradients:
     def forget_norm(self) -> None:
         self.known_norm = self._value = None
 
+    def _divisor_for(self, norm: Tensor, limit: float) -> float | None:
+        """Only on the CPU is the norm free to read, and torch's division the same as a kernel's."""
+        if not self._needs.divides or norm.dtype != torch.float32 or not self._layout.on_cpu:
+            return None
+        divisor = (norm.item() + _EPSILON) / limit
+        return divisor if divisor < _LARGEST else None
+
     def _meet(self, purpose: str, name: str) -> None:
         if name not in self._layout.parameters:
             raise unknown("parameter", name, self._layout.parameters)
@@ -120,5 +149,5 @@ class Gradients:
     def _measure(self, norm_type: float) -> Tensor:
         state = self._trainer.state
         event = NormEvent(self._trainer, state.step, state.epoch, norm_type)
-        norm: Tensor = self._plan.run[signals.grad_norm](event)
+        norm: Tensor = self._needs.plan.run[signals.grad_norm](event)
         return norm

@@ -88,6 +88,7 @@ class Layout:
         self.model: nn.Module = trainer.model
         self.optimizers: Sequence[Optimizer] = trainer.optimizers
         self.world, self.device = trainer.world, trainer.device
+        self.on_cpu = self.device.type == "cpu"
         self._phases = trainer.phases
         # It rises whenever the shards may have changed.
         self.version = 0

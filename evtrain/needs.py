@@ -70,6 +70,11 @@ class Needs:
             ),
         }
         self.bits = sum(bit for bit, needed in wanted.items() if needed)
+        # Whether clipping is a division, and whether it can be left to the optimizer's kernel.
+        # Both ways round alike, so a trace or a wrapper on one rank changes no result.
+        steppers = plan.handlers(signals.optimizer_step)
+        self.divides = any(s.options.get("divides") for s in steppers)
+        self.divides_late = len(steppers) == 1 and not wanted[CLIP_EDITS] and bus.observer is None
 
     def metrics_span(self, step: int) -> int:
         """The longest interval of the `on_metrics` listeners that are due after `step`, or 0."""

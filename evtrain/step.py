@@ -27,7 +27,7 @@ class Step:
     window: Window
     phase: Phase
     plan: Plan
-    filler_plan: Plan
+    own_needs: needs.Needs
 
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
@@ -41,7 +41,7 @@ class Step:
     ) -> dict[str, Samples]:
         """Run a window, and return what was logged in it. `use_up` moves the data past it."""
         state, reporter, plan = self._state, self._runtime.reporter, own.plan
-        self.window, self.plan, self.filler_plan = window, plan, own.filler_plan
+        self.window, self.plan, self.own_needs = window, plan, own
         if window.needs & needs.CHANGES:
             self._runtime.changes.apply()
         logged, updates = reporter.meter.samples, state.updates
@@ -79,10 +79,11 @@ class Step:
         event.reason = self.accumulation(update) or self._judge(update)
         if event.reason:
             return
-        self.clip(update)
+        self.clip(update, late=len(phase.optimizers) == 1)
         self._runtime.interrupts.holding = True
         for update.optimizer in phase.optimizers:
             plan.run[signals.optimizer_step](update)
+        update.gradients.divisor = None
         self._trainer.schedules.after_update(phase)
         state.updates += 1
         if phase.name is not None:
@@ -91,6 +92,7 @@ class Step:
         plan.emit[signals.post_optimizer_step](update)
 
     def step_optimizer(self, event: UpdateEvent) -> None:
+        event.gradients.divide()
         if not needs_closure(event.optimizer):
             event.optimizer.step()
             return
@@ -100,7 +102,7 @@ class Step:
 
     def new_update(self) -> UpdateEvent:
         trainer, state, phase = self._trainer, self._state, self.phase
-        gradients = Gradients(trainer, self._runtime.layout, self.plan, phase.name)
+        gradients = Gradients(trainer, self._runtime.layout, self.own_needs, phase.name)
         optimizers = phase.optimizers
         return UpdateEvent(
             trainer,
@@ -113,12 +115,15 @@ class Step:
             phase.name,
         )
 
-    def clip(self, update: UpdateEvent) -> None:
+    def clip(self, update: UpdateEvent, late: bool = False) -> None:
         gradients = update.gradients
-        if self.window.needs & needs.CLIP_EDITS:
+        if edits := self.window.needs & needs.CLIP_EDITS:
             gradients.allow_edits()
         self.plan.run[signals.clip](update)
-        gradients.end_edits()
+        if edits:
+            gradients.end_edits()
+        if not late:
+            gradients.divide()
         self._log_norm(gradients)
 
     def agreed(self, reason: str | None, need: int) -> str | None:

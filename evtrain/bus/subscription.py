@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     pure: bool
     fallback: bool
     on_shards: bool
+    divides: bool
 
 
 _PLACED = {"name", "before", "after", "every", "once", "when", "concern"}
@@ -35,7 +36,7 @@ _KEYWORDS: dict[Verb, set[str]] = {
     "on": _PLACED | {"pure"},
     "veto": _PLACED | {"pure"},
     "wrap": _PLACED | {"fillers"},
-    "replace": {"name", "concern", "fallback", "on_shards"},
+    "replace": {"name", "concern", "fallback", "on_shards", "divides"},
     "default": set(),
 }
 

@@ -38,7 +38,7 @@ class _Clip(Pack):
 
     @replace("clip", concern=Clipping)
     def clip(self, event: UpdateEvent) -> None:
-        event.gradients.clip(self.clipping)
+        event.gradients.clip(self.clipping, last=True)
 
 
 class ClipNorm(_Clip):

@@ -8,6 +8,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from evtrain import Trace
+from evtrain_plugins import ClipNorm
 from tests.helpers import (
     Net,
     assert_same,
@@ -170,3 +172,59 @@ def test_a_users_replacement_takes_its_place():
     trainer.replace("optimizer_step", lambda event: None)
     trainer.fit(loader(3))
     assert_same(trainer, Net(), tolerance=0)
+
+
+def passing(event, proceed):
+    return proceed()
+
+
+@pytest.mark.parametrize("make", [AdamW, partial(SGD, lr=0.1, momentum=0.9), Subclass])
+@pytest.mark.parametrize("onlooker", ["clip", "optimizer_step", "trace"])
+def test_clipping_in_the_kernel_gives_the_same_bits_as_clipping_in_view(make, onlooker, tmp_path):
+    def run(watched):
+        model = Net()
+        traces = [Trace(tmp_path, watch=True)] if watched and onlooker == "trace" else []
+        trainer = quiet(model, mse, make(model.parameters()), packs=[ClipNorm(0.01), *traces])
+        if watched and not traces:
+            trainer.wrap(onlooker, passing)
+        norms = record(trainer, "post_optimizer_step", lambda event: norm_of(model))
+        trainer.fit(loader())
+        assert norms == pytest.approx([0.01] * len(norms), rel=1e-4)
+        return trainer
+
+    assert_same(run(False), run(True), tolerance=0)
+
+
+def norm_of(model):
+    return nn.utils.get_total_norm(
+        [p.grad for p in model.parameters() if p.grad is not None]
+    ).item()
+
+
+@pytest.mark.parametrize("stage", ["clip", "optimizer_step"])
+def test_a_wrapper_finds_the_gradients_clipped(stage):
+    trainer, norms = quiet(Net(), packs=[ClipNorm(0.01)]), []
+
+    @trainer.wrap(stage)
+    def look(event, proceed):
+        if stage == "clip":
+            proceed()
+        norms.append(norm_of(event.model))
+        if stage != "clip":
+            proceed()
+
+    trainer.fit(loader(3))
+    assert norms == pytest.approx([0.01] * trainer.state.step, rel=1e-4)
+
+
+def test_a_loss_of_a_tensor_subclass_has_its_own_backward_called():
+    calls = []
+
+    class Counted(torch.Tensor):
+        def backward(self, **options):
+            calls.append(options)
+            super().backward(**options)
+
+    trainer = quiet(Net(), lambda model, batch: mse(model, batch).as_subclass(Counted))
+    trainer.fit(loader(3))
+    assert len(calls) == trainer.state.step > 0

@@ -44,8 +44,11 @@ class Stepper:
         self._outline: list[Any] = []
         self._alive: list[Any] = []
 
-    def step(self) -> bool:
-        """Returns False, with nothing changed, if the optimizer's own step must run."""
+    def step(self, divisor: Tensor | None) -> bool:
+        """Returns False, with nothing changed, if the optimizer's own step must run.
+
+        The kernels divide each gradient by `divisor` as they read it, and write it back.
+        """
         optimizer = self._optimizer
         patched = optimizer.__dict__.get("step")
         if (
@@ -65,7 +68,7 @@ class Stepper:
         if None in gradients:
             return False
         for call, own in zip(self._calls, gradients, strict=True):
-            self._kernel(call, own)  # type: ignore[arg-type]
+            self._kernel(call, own, divisor)  # type: ignore[arg-type]
         return True
 
     def _take_outline(self) -> list[Any]:
@@ -188,7 +191,7 @@ def _steps(optimizer: Optimizer, parameters: list[Tensor], device: torch.device)
     return [state["step"] for state in states]
 
 
-def _adam(call: _Call, gradients: list[Tensor]) -> None:
+def _adam(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
     group, (means, squares, maxima, steps) = call.group, call.state
     beta1, beta2 = group["betas"]
     torch._foreach_add_(steps, call.one, alpha=1)
@@ -207,10 +210,11 @@ def _adam(call: _Call, gradients: list[Tensor]) -> None:
         eps=group["eps"],
         amsgrad=group["amsgrad"],
         maximize=group["maximize"],
+        grad_scale=divisor,
     )
 
 
-def _sgd(call: _Call, gradients: list[Tensor]) -> None:
+def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
     group = call.group
     torch._fused_sgd_(
         call.pieces,
@@ -222,5 +226,6 @@ def _sgd(call: _Call, gradients: list[Tensor]) -> None:
         dampening=group["dampening"],
         nesterov=group["nesterov"],
         maximize=group["maximize"],
+        grad_scale=divisor,
         is_first_step=call.first,
     )
