@@ -82,18 +82,22 @@ def test_the_config_can_bring_optimizer_scheduler_and_clipping():
     assert_same(trainer, expected)
 
 
+def fp16_allowed():
+    """torch emulates fp16 on any CPU, slowly, which is enough for the wiring."""
+    from deepspeed.accelerator import get_accelerator
+
+    return mock.patch.object(type(get_accelerator()), "is_fp16_supported", return_value=True)
+
+
 @pytest.mark.device
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("packs", [[], ["16-mixed"]], ids=["alone", "with-precision"])
 def test_in_fp16_the_engine_scales_the_loss_and_the_trainer_judges(stage, packs):
-    from deepspeed.accelerator import get_accelerator
-
     config = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
     batches = list(loader(24))
     batches[2][1] *= 1e3
-    # torch emulates fp16 on any CPU, slowly, which is enough for the wiring.
-    with mock.patch.object(type(get_accelerator()), "is_fp16_supported", return_value=True):
+    with fp16_allowed():
         sharding = DeepSpeed(stage, config)
         trainer = quiet(Net(), packs=[sharding, ClipNorm(0.3), *packs])
         skips = record(trainer, "on_skip", lambda event: event.reason)
@@ -219,3 +223,27 @@ def test_settings_for_speed_change_no_result(zero, tmp_path):
     trainers[0].save(tmp_path)
     trainers[1].load(tmp_path)
     assert_same(*trainers, tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_an_overflow_in_another_phases_gradients_loses_no_update(stage):
+    class Product(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.actor = torch.nn.Parameter(torch.ones(2))
+            self.critic = torch.nn.Parameter(torch.full((2,), 2.0**-10))
+
+        def forward(self):
+            return self.actor.float() @ self.critic.float()
+
+    # The actor's loss gives it a gradient of 1, and the critic one of 1024: too much once scaled.
+    losses = {"critic": lambda model, _: model() * 0, "actor": lambda model, _: model() * 1024}
+    model = Product()
+    optimizers = {name: torch.optim.SGD([p], 0.125) for name, p in model.named_parameters()}
+    config = {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}}
+    with fp16_allowed():
+        trainer = quiet(model, losses, optimizers, packs=[DeepSpeed(stage, config)])
+        seen = record(trainer, "post_step", lambda event: model.actor.tolist())
+        trainer.fit(split([torch.ones(1)] * 8))
+    assert seen == [[weight] * 2 for weight in (0.875, 0.75, 0.625, 0.5)]

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -363,3 +364,24 @@ def test_evaluating_different_blocks_on_each_rank_is_refused(backend):
 
     with pytest.raises(ConfigError, match="called different blocks"):
         under(backend).evaluate(loader(6), route)
+
+
+@two_ranks
+@each(["fairscale-fsdp"])
+def test_fairscales_backward_hooks_do_not_pile_up(backend):
+    from fairscale.nn import FullyShardedDataParallel as Unit
+
+    hook, trainer = Unit._post_backward_hook, under(backend)
+    with mock.patch.object(Unit, "_post_backward_hook", autospec=True, side_effect=hook) as calls:
+        counts = record(trainer, "post_step", lambda event: calls.call_count)
+        trainer.fit(loader(24))
+    assert counts == [counts[0] * steps for steps in (1, 2, 3, 4)] != [0] * 4
+
+
+@two_ranks
+@each(WITH_VARIANTS)
+def test_a_last_window_of_one_whole_batch_a_rank_has_its_full_weight(backend):
+    """The loss then goes into the backward pass unscaled, as the very tensor that was returned."""
+    trainer = under(backend, optimizer=sgd, accumulate=2)
+    trainer.fit(loader(18))
+    assert_same(trainer, plain_loop(Net(), loader(18), window=4, optimizer=sgd))

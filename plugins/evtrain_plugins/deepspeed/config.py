@@ -149,7 +149,7 @@ class Config:
         # The default bucket is 2 GB, however small the model.
         zero.setdefault("reduce_bucket_size", min(parameters + 1024, 500_000_000))
         if self.stage in (1, 2) and "offload_optimizer" not in zero:
-            zero.setdefault("compute_grad_norm", False)  # the trainer has it already
+            zero["compute_grad_norm"] = False  # the trainer has it, and has judged by it
         return config
 
     def _switch(self, section: str) -> bool | None:

@@ -144,6 +144,12 @@ class EngineLayout(ShardedLayout):
         finally:
             for parameter, flag in flags.items():
                 parameter.requires_grad_(flag)
+        # The verdict is the trainer's. The engine's buffers also hold other phases' gradients,
+        # and those from before an edit, and an overflow there would skip the spreading of weights.
+        self.engine.optimizer.check_overflow = lambda partition_gradients=True: None
+        # This hook divides by the accumulation steps if the engine's own output is differentiated,
+        # whatever `scale_wrt_gas` says. Each loss has its share of the window already.
+        self.engine._backward_prologue_per_tensor = lambda gradient: gradient
         return self.locate()
 
 
@@ -310,6 +316,15 @@ class PartitionedParameters(EngineLayout):
             zero._reassign_or_swap_out_partitioned_parameters(group)
         zero.invalidate_secondary_tensor()
         self._gather_small_parameters()
+        self._finish_writing()
+
+    def step(self) -> None:
+        super().step()
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        """The engine gathers on a stream of its own, which does not wait for new weights."""
+        torch.get_device_module(self.device).synchronize()
 
     def _gather_small_parameters(self) -> None:
         """As the engine does after each step. Handlers can then read and change them."""

@@ -130,6 +130,8 @@ class FullyShardedLayout(ShardedLayout):
             unit.training_state, unit._pre_backward_hook_has_run = TrainingState.IDLE, False
             for parameter in unit.params:
                 vars(parameter).pop("_saved_grad_shard", None)
+                # It keeps an autograd node alive, to which every forward pass adds a hook.
+                vars(parameter).pop("_shard_bwd_hook", None)
 
     def publish(self) -> None:
         """Whole parameters are reused while they exist, and so would go stale."""
