@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.checks import check_optimizers
+from evtrain.data.transfer import to_device
 from evtrain.events import LossFunction
 
 if TYPE_CHECKING:
@@ -67,8 +68,13 @@ class Shard:
             return False
         return value.shape == self.held.shape
 
+    def placed(self, key: str, value: Any, group: dict[str, Any]) -> Any:
+        """Any other optimizer state, on the device where torch's optimizers look for it."""
+        on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+        return value if on_host else to_device(value, self.weight.device)
+
     def state_from(self, piece: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A gradient or such a state, in the form that the optimizer expects, from its piece."""
+        """A gradient or mirroring state, in the form that the optimizer expects, from its piece."""
         assert self.held is not None
         state = torch.zeros_like(self.held, dtype=dtype)
         self.part(state).copy_(piece)

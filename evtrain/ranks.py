@@ -69,6 +69,14 @@ class World:
             raise ConfigError(f"The device {wanted} is not available. Use {self.device}.")
         return self.device if wanted.type == self.device.type and wanted.index is None else wanted
 
+    def require_own(self, device: torch.device) -> None:
+        """Backends and collectives work on the rank's own accelerator, whatever the trainer's."""
+        if device.type != "cpu" and device != self.device:
+            raise ConfigError(
+                f"A sharding pack runs on this rank's own device, {self.device}, not on {device}. "
+                "Leave device= out, and choose GPUs with CUDA_VISIBLE_DEVICES."
+            )
+
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Every rank's picklable `value`, by rank. `purpose` names the call if ranks differ."""
         if self.size == 1:

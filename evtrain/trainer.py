@@ -110,6 +110,8 @@ class Trainer(Verbs):
                 f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
                 'Take "ddp" out of without=, or add DDP() or another sharding pack.'
             )
+        if Sharding in self.declarations:
+            self.world.require_own(self.device)
         check_optimizers(model, self.phases)
 
     def fit(

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from evtrain import ConfigError, Trainer, per_rank
+from evtrain import ConfigError, Trainer, per_rank, world
 from tests.helpers import Net, adam, assert_same, dataset, decay, loader, mse, quiet
 
 
@@ -92,3 +92,9 @@ def test_a_spent_iterator_is_refused_when_the_second_epoch_is_reached():
 def test_data_that_is_empty_on_every_rank_is_refused_on_every_rank():
     with pytest.raises(ConfigError, match="empty"):
         quiet(Net()).fit(per_rank([]))
+
+
+def test_sharding_on_another_gpu_than_the_ranks_own_is_refused(monkeypatch):
+    monkeypatch.setattr(world(), "device", torch.device("meta:0"))
+    with pytest.raises(ConfigError, match=r"not on meta:1.*CUDA_VISIBLE_DEVICES"):
+        quiet(Net(), packs=["fsdp"], device="meta:1")

@@ -13,7 +13,6 @@ from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.saving import group_members, stateful_packs
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import ByShard
-from evtrain.data.transfer import to_device
 from evtrain.errors import CheckpointError, RunMismatchError
 from evtrain.events import CheckpointEvent, CheckpointValues
 from evtrain.layout import Shard
@@ -233,10 +232,8 @@ class Loading:
             (pieces, others), shard = self._state.pop((optimizer, name)), self._shards[name]
             group = optimizer.param_groups[self._layout.assigned[name][optimizer]]
             assert shard.held is not None
-            state = optimizer.state[shard.held] = {}
-            for key, value in others.items():
-                on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-                state[key] = value if on_host else to_device(value, shard.weight.device)
+            state = {key: shard.placed(key, value, group) for key, value in others.items()}
+            optimizer.state[shard.held] = state
             for key, piece in pieces.items():
                 # State that had its weight's dtype follows that weight into a new one.
                 follows = piece.dtype == self._weights[name].dtype

@@ -64,7 +64,8 @@ class ShardedLayout(Layout):
         for name in (name for name in shards if name in moved):
             self._move(name, before[name], shards[name])
         for name, optimizer in list(self._early_state):
-            adopt_state(optimizer, shards[name], self._early_state.pop((name, optimizer)))
+            state = self._early_state.pop((name, optimizer))
+            adopt_state(optimizer, self.assigned[name][optimizer], shards[name], state)
         self._held = [shard for shard in shards.values() if shard.held is not None]
         rebind(self, shards)
         self.watch_usage()
@@ -254,9 +255,9 @@ class ShardedLayout(Layout):
             if name in pieces:
                 whole = self.assemble(old, pieces[name])
                 pieces[name] = new.cut(whole).to(new.weight.device, copy=True)
-        for optimizer in self.assigned.get(name, ()):
+        for optimizer, group in self.assigned.get(name, {}).items():
             state = {} if old.held is None else optimizer.state.pop(old.held, {})
-            adopt_state(optimizer, new, self._whole_state(old, state))
+            adopt_state(optimizer, group, new, self._whole_state(old, state))
 
     def _whole_state(self, shard: Shard, state: dict[str, Any]) -> dict[str, Any]:
         pieces = {

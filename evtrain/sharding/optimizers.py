@@ -157,13 +157,15 @@ def rebind(layout: Layout, shards: dict[str, Shard]) -> None:
     layout.note_outline()
 
 
-def adopt_state(optimizer: Optimizer, shard: Shard, whole: dict[str, Any]) -> None:
+def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str, Any]) -> None:
     """Give the optimizer this rank's piece of a whole parameter's state."""
     if shard.held is None or not whole:
         return
     source = Shard(shard.shape, 0, shard.weight, torch.empty(shard.shape, device="meta"))
-    state = optimizer.state[shard.held] = dict(whole)
+    state = optimizer.state[shard.held] = {}
     for key, value in whole.items():
         if source.mirrors(key, value):
             # A model on the meta device has state there too, which means zeros.
             state[key] = shard.state_from(torch.zeros(()) if value.is_meta else shard.cut(value))
+        else:
+            state[key] = shard.placed(key, value, optimizer.param_groups[group])

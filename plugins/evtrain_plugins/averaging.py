@@ -94,6 +94,8 @@ class _Average(Pack):
     def _put(self, pieces: dict[str, Tensor], spread: bool = True) -> None:
         layout = self._trainer.layout
         shards = layout.shards()
+        # Offloaded shards may still be on their way to the device.
+        torch.get_device_module(layout.device).synchronize()
         for name, piece in pieces.items():
             shards[name].weight.copy_(piece)
         if spread:

@@ -29,6 +29,10 @@ class _Gate(nn.Module):
         return loss
 
 
+def _with_sparse_gradients(model: nn.Module) -> set[Any]:
+    return {m.weight for m in model.modules() if getattr(m, "sparse", False) is True}
+
+
 class ReplicatedLayout(Layout):
     """Whole tensors on every rank, whose gradients are averaged after the backward pass.
 
@@ -63,9 +67,7 @@ class ReplicatedLayout(Layout):
 
     def _allocate(self) -> None:
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._sparse = {
-            m.weight for m in self.model.modules() if getattr(m, "sparse", False) is True
-        }
+        self._sparse = _with_sparse_gradients(self.model)
         for dtype in dict.fromkeys(parameter.dtype for parameter in trainable):
             members = [parameter for parameter in trainable if parameter.dtype == dtype]
             sizes = [parameter.numel() for parameter in members]
@@ -148,7 +150,10 @@ class DDP(Pack):
     @replace("prepare")
     def replicate(self, event: PrepareEvent) -> Layout:
         trainer = event.trainer
-        if trainer.device.type == "cpu" and trainer.world.shares_memory and not self._options:
+        if trainer.device.type == "cpu":
+            if trainer.world.shares_memory and not self._options:
+                return ReplicatedLayout(trainer)
+        elif _with_sparse_gradients(trainer.model):  # which NCCL cannot reduce
             return ReplicatedLayout(trainer)
         defaults = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
         self._overlapping = DDPLayout(trainer, defaults | self._options)

@@ -51,7 +51,12 @@ def _checkpointed(
     options: dict[str, Any] = {}
     if any(True for _ in block.buffers()):
         options["context_fn"] = lambda: (nullcontext(), _buffers_kept(block))
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
+
+    # torch keeps the random state of the devices that it finds among the positional arguments.
+    def run(keywords: dict[str, Any], *positional: Any) -> Any:
+        return forward(*positional, **keywords)
+
+    return checkpoint(run, kwargs, *args, use_reentrant=False, **options)
 
 
 def _is_cache(value: object) -> bool:
