@@ -17,6 +17,7 @@ os.environ.update(
 )
 torch.set_num_threads(1)
 _pools = {}
+_short_of_gpus = []
 
 
 def pytest_generate_tests(metafunc):
@@ -40,7 +41,10 @@ def pytest_pyfunc_call(pyfuncitem):
     size = pyfuncitem.funcargs["world_size"]
     if size == 1 and not pyfuncitem.get_closest_marker("isolated"):
         return None
-    on_gpu = bool(pyfuncitem.get_closest_marker("device")) and torch.cuda.device_count() >= size
+    gpus = torch.cuda.device_count() if pyfuncitem.get_closest_marker("device") else 0
+    on_gpu = gpus >= size
+    if gpus and not on_gpu:
+        _short_of_gpus.append(pyfuncitem.nodeid)
     names = inspect.signature(pyfuncitem.obj).parameters
     on_ranks(size, pyfuncitem.obj, on_gpu, **{name: pyfuncitem.funcargs[name] for name in names})
     return True
@@ -56,6 +60,11 @@ def on_ranks(size, function, on_gpu=False, /, **arguments):
         if failure.startswith(SKIPPED):
             pytest.skip(failure.removeprefix(SKIPPED))
         pytest.fail(failure, pytrace=False)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _short_of_gpus:
+        terminalreporter.line(f"{len(_short_of_gpus)} tests ran on CPUs, for want of a GPU a rank.")
 
 
 def pytest_sessionfinish():

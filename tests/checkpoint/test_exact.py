@@ -13,7 +13,7 @@ from evtrain import per_epoch, per_rank, split
 from evtrain.randomness import seed_all
 from evtrain_plugins import Checkpoint, ClipNorm, Precision
 from tests.helpers import Net, adam, assert_same, dataset, decay, loader, mse, quiet, record
-from tests.sharding.backends import WITH_VARIANTS, each, pack
+from tests.sharding.backends import WITH_VARIANTS, each, each_on_ranks, pack
 
 pytestmark = pytest.mark.device
 
@@ -122,8 +122,7 @@ def test_resuming_again_and_again(world_size, data, tmp_path):
     assert resumed.state == whole.state
 
 
-@pytest.mark.ranks(2)
-@each(WITH_VARIANTS)
+@each_on_ranks(WITH_VARIANTS)
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 def test_under_every_backend(backend, precision, tmp_path):
     def packs():

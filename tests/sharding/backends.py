@@ -36,14 +36,23 @@ def each(names):
     return pytest.mark.parametrize("backend", [pytest.param(n, marks=_marks(n)) for n in names])
 
 
-# One process, and two ranks under each backend.
-everywhere = pytest.mark.parametrize(
-    ("world_size", "backend"),
-    [
-        pytest.param(1, "ddp", id="plain"),
-        *(pytest.param(2, n, marks=_marks(n), id=n) for n in [*BACKENDS, "ddp-overlap"]),
-    ],
-)
+# A host with one GPU reaches a backend's CUDA code only on one rank. Elsewhere these can wait.
+_alone = [pytest.mark.isolated, *([] if torch.cuda.device_count() == 1 else [pytest.mark.soak])]
+
+
+def each_on_ranks(names, plain=False):
+    """Each backend on two ranks and on one. With `plain`, also one process without any."""
+    cases = [pytest.param(1, "ddp", id="plain")] if plain else []
+    cases += [pytest.param(2, n, marks=_marks(n), id=n) for n in names]
+    cases += [
+        pytest.param(1, n, marks=[_marks(n), *_alone], id=f"{n}-alone")
+        for n in names
+        if not n.startswith("ddp")
+    ]
+    return pytest.mark.parametrize(("world_size", "backend"), cases)
+
+
+everywhere = each_on_ranks([*BACKENDS, "ddp-overlap"], plain=True)
 
 
 def under(backend, model=None, loss=mse, optimizer=adam, packs=(), **options):

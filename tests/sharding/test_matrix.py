@@ -23,7 +23,7 @@ from tests.helpers import (
     quiet,
     shuffled,
 )
-from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, pack
+from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, each_on_ranks, pack
 
 pytestmark = [pytest.mark.device, pytest.mark.isolated]
 # Beside the fp32 loop. A 16-bit weight near 0.5 is itself rounded by up to 2e-3, or 2e-4 in fp16,
@@ -80,8 +80,7 @@ def check_cell(backend, precision, clipping, accumulate):
     assert_ranks_agree(trainer)
 
 
-@pytest.mark.ranks(2)
-@each(BACKENDS)
+@each_on_ranks(BACKENDS)
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("clipping", CLIPPING)
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -95,8 +94,7 @@ def test_other_world_sizes(backend):
     check_cell(backend, "32-true", "norm", 2)
 
 
-@pytest.mark.ranks(2)
-@each(sorted(set(WITH_VARIANTS) - set(BACKENDS)))
+@each_on_ranks(sorted(set(WITH_VARIANTS) - set(BACKENDS)))
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-true"])
 @pytest.mark.parametrize(("clipping", "accumulate"), [("norm", 2), ("value", 1)])
 def test_variants(backend, precision, clipping, accumulate):
