@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from evtrain.errors import ConfigError
+from evtrain.errors import ConfigError, unfit_signature
 from evtrain.metrics import describe
 
 if TYPE_CHECKING:
@@ -39,14 +39,8 @@ def check_function(name: str, function: Any, *parameters: str) -> None:
     if not callable(function) or is_criterion:
         example = " For example: lambda model, batch: criterion(model(batch[0]), batch[1])."
         raise ConfigError(f"{usage}, not {function!r}.{example if is_criterion else ''}")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # some builtins publish none
-        return
-    try:
-        signature.bind(*parameters)
-    except TypeError:
-        raise ConfigError(f"{usage}, but it takes {signature}.") from None
+    if (signature := unfit_signature(function, *parameters)) is not None:
+        raise ConfigError(f"{usage}, but it takes {signature}.")
 
 
 def check_optimizers(model: nn.Module, phases: Sequence["Phase"]) -> None:

@@ -2,10 +2,12 @@
 
 import difflib
 import importlib.util
+import inspect
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import metadata
+from numbers import Real
 
 
 class ConfigError(ValueError):
@@ -44,6 +46,26 @@ def require_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+
+
+def positive(name: str, value: object) -> float:
+    """The value as a float. Anything but a number above zero is refused."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise ConfigError(f"{name} is {value!r}. Give a number above zero.")
+    return float(value)
+
+
+def unfit_signature(function: Callable[..., object], *arguments: str) -> inspect.Signature | None:
+    """The function's signature, if it cannot take that many arguments."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some builtins publish none
+        return None
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return signature
+    return None
 
 
 def require_extra(module: str, extra: str) -> None:

@@ -11,7 +11,7 @@ from evtrain.errors import ConfigError, require_count
 from evtrain.events import EpochEvent, FitEvent
 from evtrain.needs import STOPS
 from evtrain.randomness import random_state_kept
-from evtrain.window import form_window, require_equal
+from evtrain.window import require_equal
 
 if TYPE_CHECKING:
     from evtrain.runtime import Runtime
@@ -105,24 +105,14 @@ class Fit:
         return feed
 
     def _train_window(self) -> None:
-        runtime, trainer, state, feed = self._runtime, self._trainer, self._state, self._feed
+        runtime, trainer, feed = self._runtime, self._trainer, self._feed
         fetched, last = runtime.fetch(feed, trainer.accumulate, training=True)
-        needs, step = runtime.needs(), state.step
-        window = form_window(
-            trainer.world,
-            "fit()",
-            fetched,
-            trainer.weight,
-            needs,
-            last=last,
-            stop=runtime.stop_requested or runtime.interrupts.terminated,
-            changes=bool(runtime.changes.pending),
-            metrics_span=needs.metrics_span(step + 1),
-        )
+        stop = runtime.stop_requested or runtime.interrupts.terminated
+        window = runtime.training_window("fit()", fetched, last, stop)
         self._stopped, self._may_stop = window.stop, bool(window.needs & STOPS)
         if window.fetched:
             runtime.step(
-                window, needs, lambda: feed.advance(trainer.accumulate, window.fetched, window.last)
+                window, lambda: feed.advance(trainer.accumulate, window.fetched, window.last)
             )
         elif trainer.world.any(feed.position):
             feed.advance(0, 0, last=True)

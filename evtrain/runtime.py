@@ -36,7 +36,7 @@ from evtrain.sharding.layout import ShardedLayout
 from evtrain.sharding.optimizers import require_free
 from evtrain.sharding.placement import place, reset_module
 from evtrain.step import Step
-from evtrain.window import require_equal
+from evtrain.window import Window, form_window, require_equal
 
 if TYPE_CHECKING:
     from evtrain.trainer import Trainer
@@ -215,6 +215,22 @@ class Runtime:
         state = self.trainer.state
         event = FetchEvent(self.trainer, state.step, state.epoch, count, training, feed)
         return self.trainer.bus.plan.run[signals.fetch](event), feed.ends_within(count)
+
+    def training_window(
+        self, purpose: str, fetched: list[Any], last: bool = False, stop: bool = False
+    ) -> Window:
+        trainer, needs = self.trainer, self.needs()
+        return form_window(
+            trainer.world,
+            purpose,
+            fetched,
+            trainer.weight,
+            needs,
+            last=last,
+            stop=stop,
+            changes=bool(self.changes.pending),
+            metrics_span=needs.metrics_span(trainer.state.step + 1),
+        )
 
     def guarded(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run one of the trainer's public calls. The outermost tells `on_exception` of an error."""

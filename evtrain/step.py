@@ -36,10 +36,9 @@ class Step:
         self.accumulation = Accumulation(runtime, self)
         self.under_way = False
 
-    def __call__(
-        self, window: Window, own: needs.Needs, use_up: Callable[[], None]
-    ) -> dict[str, Samples]:
+    def __call__(self, window: Window, use_up: Callable[[], None]) -> dict[str, Samples]:
         """Run a window, and return what was logged in it. `use_up` moves the data past it."""
+        own = self._runtime.needs()
         state, reporter, plan = self._state, self._runtime.reporter, own.plan
         self.window, self.plan, self.own_needs = window, plan, own
         if window.needs & needs.CHANGES:

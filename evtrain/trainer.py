@@ -25,7 +25,6 @@ from evtrain.phases import Paced, all_losses, form_phases
 from evtrain.runtime import Runtime
 from evtrain.schedules import Schedules
 from evtrain.trace import with_trace_from_environment
-from evtrain.window import form_window
 
 T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -317,20 +316,10 @@ class Trainer(Verbs):
             if not runtime.has_trained:
                 runtime.emit_turn(signals.pre_train, in_fit=False)
             runtime.set_optimizer_mode(True)
-            needs, changes = runtime.needs(), bool(runtime.changes.pending)
-            span = needs.metrics_span(self.state.step + 1)
-            window = form_window(
-                world,
-                "train_step()",
-                batches,
-                self.weight,
-                needs,
-                changes=changes,
-                metrics_span=span,
-            )
+            window = runtime.training_window("train_step()", batches)
             if not window.fetched:
                 raise ConfigError("train_step was given no batch. Pass a list of at least one.")
-            logged = runtime.step(window, needs, lambda: None)
+            logged = runtime.step(window, lambda: None)
             runtime.emit_turn(signals.between_steps, in_fit=False)
         finally:
             runtime.training = False

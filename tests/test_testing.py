@@ -3,7 +3,14 @@ import torch
 
 from evtrain import ConfigError, Pack, on, world
 from evtrain.testing import PackCheckError, check_pack
-from evtrain_plugins import ClipNorm, NonFinite, Precision
+from evtrain_plugins import (
+    ClipNorm,
+    Compile,
+    NonFinite,
+    Precision,
+    Teacher,
+    TorchMetrics,
+)
 from evtrain_plugins.loggers import CSVLogger, JSONLogger
 from evtrain_plugins.own_losses import SetAttribute
 from evtrain_plugins.spikes import SpikeGuard
@@ -28,6 +35,26 @@ def ours(folder):
 
 def test_our_packs_pass():
     check_pack(ours, ignore=["elapsed", "began"])
+
+
+def scores():
+    import torchmetrics
+
+    error = {"error": torchmetrics.MeanMetric()}
+    return TorchMetrics(error, lambda output, batch: (batch[0].mean(1),))
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: Compile(backend="eager"),
+        lambda: Teacher(torch.nn.Linear(2, 2)),
+        scores,
+    ],
+    ids=["compile", "teacher", "torchmetrics"],
+)
+def test_our_packs_with_models_or_libraries_pass(factory):
+    check_pack(factory, ranks=1, steps=6)
 
 
 @pytest.mark.ranks(2)

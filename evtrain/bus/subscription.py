@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from evtrain.bus.points import Point, Signal, Stage
-from evtrain.errors import ConfigError, require_count, unknown
+from evtrain.errors import ConfigError, require_count, unfit_signature, unknown
 
 Verb = Literal["on", "veto", "replace", "wrap", "default"]
 Handler = Callable[..., Any]
@@ -161,17 +161,11 @@ class Subscription:
         if any(test(self.handler) for test in deferred):
             raise ConfigError(f"{self} would never run: remove its `async` or `yield`.")
         parameters = ("event", "proceed") if self.verb == "wrap" else ("event",)
-        try:
-            signature = inspect.signature(self.handler)
-        except ValueError:  # some builtins publish none
-            return
-        try:
-            signature.bind(*parameters)
-        except TypeError:
+        if (signature := unfit_signature(self.handler, *parameters)) is not None:
             raise ConfigError(
                 f"{self} takes {signature}, but {self.verb}({self.point.name!r}) calls it with "
                 f"({', '.join(parameters)}). Change its parameters."
-            ) from None
+            )
 
 
 def _step_aside(event: object, proceed: Callable[[], Any] | None = None) -> Any:

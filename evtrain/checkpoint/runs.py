@@ -26,9 +26,12 @@ def saved_in(run: Folder) -> list[Saved]:
         return sorted(Saved(int(match[1]), int(match[2])) for match in matches)
 
 
+def finished_in(run: Folder) -> list[Saved]:
+    """The same, less those whose save or removal was broken off."""
+    return [saved for saved in saved_in(run) if not manifest.is_unfinished(run / str(saved))]
+
+
 def find(folder: Folder) -> Folder:
     """The folder itself, or the newest finished checkpoint in it, if it is a run's."""
-    for saved in reversed(saved_in(folder)):
-        if not manifest.is_unfinished(folder / str(saved)):
-            return folder / str(saved)
-    return folder
+    finished = finished_in(folder)
+    return folder / str(finished[-1]) if finished else folder

@@ -14,7 +14,7 @@ from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.checkpoint import manifest
 from evtrain.checkpoint.lock import Lock
 from evtrain.checkpoint.reader import Reader
-from evtrain.checkpoint.runs import Saved, saved_in
+from evtrain.checkpoint.runs import Saved, finished_in, saved_in
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
 from evtrain.concerns import Resumable
@@ -59,6 +59,7 @@ class Checkpoint(Pack):
         self._run, self._every, self._keep = Folder(dir), every, keep
         self._metric, self._sign = best, 1 if mode == "min" else -1
         self._keep_schedule, self._restart_data = keep_schedule, restart_data
+        self._rejected: set[Saved] = set()
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self._run)!r})"
@@ -87,7 +88,7 @@ class Checkpoint(Pack):
         self._schedule = _schedule_checksum(trainer)
         self._lock: Lock | None = None
         self._started = self._rolled_back = False
-        self._rejected: set[Saved] = set()
+        self._rejected = set()
         self._scored: dict[str, float] = {}
         self._best_score = math.inf
 
@@ -178,12 +179,7 @@ class Checkpoint(Pack):
         return max((saved.number for saved in saved_in(self._run)), default=0) + 1
 
     def _load_newest(self, trainer: Trainer) -> None:
-        def finished() -> list[Saved]:
-            return [
-                s for s in saved_in(self._run) if not manifest.is_unfinished(self._run / str(s))
-            ]
-
-        candidates, first_fault = self._on_rank_zero(trainer, finished), None
+        candidates, first_fault = self._on_rank_zero(trainer, partial(finished_in, self._run)), None
         for saved in reversed(candidates):
             try:
                 folder = self._run / str(saved)
@@ -216,7 +212,7 @@ class Checkpoint(Pack):
         sound = {}
         for saved in saved_in(self._run):
             try:
-                if saved not in getattr(self, "_rejected", ()):
+                if saved not in self._rejected:
                     sound[saved] = manifest.read(self._run / str(saved))
             except CheckpointError:
                 continue

@@ -2,21 +2,17 @@
 
 from collections.abc import Mapping
 from functools import partial
-from numbers import Real
-from typing import Any
 
-from evtrain import ConfigError, Pack, Trainer, replace
+from evtrain import Pack, Trainer, replace
 from evtrain.concerns import Clipping
-from evtrain.errors import unknown
+from evtrain.errors import positive, unknown
 from evtrain.events import UpdateEvent
 
 
-def _positive(name: str, value: Any) -> Any:
+def _limits(name: str, value: float | Mapping[str, float]) -> float | dict[str, float]:
     if isinstance(value, Mapping):
-        return {phase: _positive(name, each) for phase, each in value.items()}
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise ConfigError(f"{name} is {value!r}. Give a number above zero, or leave the pack out.")
-    return float(value)
+        return {phase: positive(name, each) for phase, each in value.items()}
+    return positive(name, value)
 
 
 class _Clip(Pack):
@@ -46,7 +42,7 @@ class ClipNorm(_Clip):
 
     def __init__(self, max: float | Mapping[str, float], norm_type: float = 2) -> None:
         self.clipping = Clipping(
-            "norm", _positive("ClipNorm's max", max), _positive("ClipNorm's norm_type", norm_type)
+            "norm", _limits("ClipNorm's max", max), positive("ClipNorm's norm_type", norm_type)
         )
 
 
@@ -54,7 +50,7 @@ class ClipValue(_Clip):
     """Bring every entry of every gradient into [-max, max]. `max` may be given by phase."""
 
     def __init__(self, max: float | Mapping[str, float]) -> None:
-        self.clipping = Clipping("value", _positive("ClipValue's max", max))
+        self.clipping = Clipping("value", _limits("ClipValue's max", max))
 
 
 unit_norm = partial(ClipNorm, 1.0)

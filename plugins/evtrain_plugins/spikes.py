@@ -5,8 +5,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from evtrain import ConfigError, Pack, on, veto
-from evtrain.errors import require_count
+from evtrain import Pack, on, veto
+from evtrain.errors import positive, require_count
 from evtrain.events import BatchEvent, StepEvent, UpdateEvent
 from evtrain.metrics import Samples, means
 from evtrain.text import printable
@@ -31,8 +31,7 @@ class SpikeGuard(Pack):
     def __init__(
         self, sigmas: float = 6.0, *, history: int = 100, warmup: int = 20, patience: int = 3
     ) -> None:
-        if isinstance(sigmas, bool) or not isinstance(sigmas, int | float) or not sigmas > 0:
-            raise ConfigError(f"SpikeGuard's sigmas is {sigmas!r}. Give a number above zero.")
+        sigmas = positive("SpikeGuard's sigmas", sigmas)
         require_count("SpikeGuard's warmup", warmup, least=2)
         require_count("SpikeGuard's history, which must cover its warmup,", history, least=warmup)
         require_count("SpikeGuard's patience", patience)

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
-from evtrain.errors import require_count, unknown
+from evtrain.errors import positive, require_count, unknown
 from evtrain.events import EvalEvent, Event, FitEvent, MetricsEvent, TurnEvent
 from evtrain.text import printable
 
@@ -122,9 +122,7 @@ class TimeLimit(_Stopper):
 
     def __init__(self, limit: timedelta | float, *, total: bool = True) -> None:
         seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
-            raise ConfigError(f"TimeLimit is {limit!r}. Give a timedelta or seconds, above zero.")
-        self.seconds, self._total = seconds, total
+        self.seconds, self._total = positive("TimeLimit, in seconds,", seconds), total
         self._used = 0.0
         self._since: float | None = None
 

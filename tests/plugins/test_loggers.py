@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from evtrain import ConfigError, split
+from evtrain.testing import check_pack
 from evtrain_plugins import Checkpoint, ClipNorm
 from evtrain_plugins.loggers import CSVLogger, JSONLogger, MLflow, TensorBoard, WandB
 from tests.helpers import (
@@ -176,6 +177,15 @@ def test_a_finished_wandb_run_is_continued(new, tmp_path):
         trainer.on("post_step", lambda event: ids.append(event.trainer.packs[0].run.id))
         trainer.fit(DATA, steps=steps)
     assert (len(set(ids)), curve(logger)) == (1, LOSSES[:4])
+
+
+@pytest.mark.parametrize("kind", ["tensorboard", "mlflow", "wandb"])
+def test_it_passes_the_check_for_pack_authors(kind, tracking_uri):
+    # Their state is the name of the run's log, which no two runs share.
+    names = ["TensorBoard", "MLflow", "WandB"]
+    check_pack(
+        lambda folder: make(kind, folder, tracking_uri), beside=list, ranks=1, steps=3, ignore=names
+    )
 
 
 def test_logging_draws_no_random_number(new):

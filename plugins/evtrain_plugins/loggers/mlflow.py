@@ -100,8 +100,12 @@ class MLflow(Logger):
 
     def release(self, failed: bool) -> None:
         self._sender.shutdown()
-        self.sync()
-        self._client.set_terminated(self.place["run"], "FAILED" if failed else "FINISHED")
+        status = "FAILED"
+        try:
+            self.sync()
+            status = "FAILED" if failed else "FINISHED"
+        finally:
+            self._client.set_terminated(self.place["run"], status)
 
     def _own_run(self) -> Any:
         from mlflow.exceptions import MlflowException
