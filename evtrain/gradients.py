@@ -85,7 +85,7 @@ class Gradients:
             return
         known = self._value if order == 2 and not self._editing else None
         norm = self.norm(order)
-        if divisor := self._divisor_for(norm, limit):
+        if divisor := self._divisor_for(norm, known, limit):
             if divisor > 1:
                 self.divisor = torch.scalar_tensor(divisor, dtype=torch.float32, device="cpu")
                 if not (last and self._needs.divides_late):
@@ -133,11 +133,11 @@ class Gradients:
     def forget_norm(self) -> None:
         self.known_norm = self._value = None
 
-    def _divisor_for(self, norm: Tensor, limit: float) -> float | None:
+    def _divisor_for(self, norm: Tensor, known: float | None, limit: float) -> float | None:
         """Only on the CPU is the norm free to read, and torch's division the same as a kernel's."""
         if not self._needs.divides or norm.dtype != torch.float32 or not self._layout.on_cpu:
             return None
-        divisor = (norm.item() + _EPSILON) / limit
+        divisor = ((norm.item() if known is None else known) + _EPSILON) / limit
         return divisor if divisor < _LARGEST else None
 
     def _meet(self, purpose: str, name: str) -> None:
