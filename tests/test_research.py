@@ -274,3 +274,28 @@ def test_counters_of_micro_steps_and_items(world_size):
     trainer = line_trainer(accumulate=2)
     trainer.fit(split([rows(1, 1), rows(1), rows(1, 1, 1)]), epochs=2)
     assert (trainer.state.micro_steps, trainer.state.items) == (6, 12)
+
+
+def test_a_load_brings_back_what_was_frozen(tmp_path):
+    def trained():
+        return {name for name, module in trainer.model.named_children() if is_trained(module)}
+
+    def is_trained(module):
+        return all(parameter.requires_grad for parameter in module.parameters())
+
+    trainer = quiet(Net())
+    trainer.freeze("first")
+    trainer.fit(loader(6))
+    trainer.save(tmp_path)
+    saved = trained()
+    trainer.unfreeze()
+    trainer.freeze("head")
+    trainer.load(tmp_path)
+    assert trained() == saved == {"blocks", "mix", "unmix", "head"}
+
+    trainer = quiet(Net())
+    trainer.freeze("head")  # as a script for a second stage would
+    trainer.load(tmp_path)
+    assert trained() == saved - {"head"}
+    trainer.unfreeze()
+    assert trained() == saved | {"first"}

@@ -247,13 +247,22 @@ class Loading:
             if hasattr(schedule.scheduler, "load_state_dict"):
                 schedule.scheduler.load_state_dict(stored["state"])
 
+    def _apply_freezing(self) -> None:
+        """What the run froze and thawed comes back. What this script began with stays."""
+        runtime, parameters, changes = self._runtime, self._layout.parameters, self._runtime.changes
+        undone = runtime.first_trainable if self._trainer.state.step else {}
+        frozen = dict.fromkeys(self._common["frozen"], False)
+        for name, trainable in (undone | frozen | self._common["trainable"]).items():
+            parameters[name].requires_grad_(trainable)
+        thawable = changes.frozen | frozen.keys()
+        changes.frozen = {name for name in thawable if not parameters[name].requires_grad}
+        changes.pending = []
+
     def _apply_the_rest(self) -> None:
         runtime, trainer, common = self._runtime, self._trainer, self._common
+        self._apply_freezing()
         for name, value in common["counters"].items():
             setattr(trainer.state, name, value)
-        for name, trainable in common["trainable"].items():
-            self._layout.parameters[name].requires_grad_(trainable)
-        runtime.changes.frozen, runtime.changes.pending = common["frozen"], []
         runtime.optimizers_training = None
         for key, pack in stateful_packs(trainer):
             if key in common["packs"]:
