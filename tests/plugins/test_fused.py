@@ -228,3 +228,24 @@ def test_a_loss_of_a_tensor_subclass_has_its_own_backward_called():
     trainer = quiet(Net(), lambda model, batch: mse(model, batch).as_subclass(Counted))
     trainer.fit(loader(3))
     assert len(calls) == trainer.state.step > 0
+
+
+@pytest.mark.parametrize("first", [torch.contiguous_format, torch.channels_last])
+def test_a_parameter_whose_memory_layout_changes_mid_run_is_updated_rightly(first):
+    other = torch.channels_last if first == torch.contiguous_format else torch.contiguous_format
+
+    def run(without):
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 2).to(memory_format=first)
+        optimizer = AdamW(model.parameters(), 0.1, eps=0.1)
+        trainer = quiet(model, lambda m, x: m(x).square().mean(), optimizer, without=without)
+
+        @trainer.on("pre_optimizer_step", when=lambda event: event.step)
+        def turn(event):
+            model.weight.data = model.weight.data.contiguous(memory_format=other)
+            model.weight.grad = model.weight.grad.contiguous()
+
+        trainer.fit([torch.randn(2, 3, 4, 4) for _ in range(3)])
+        return trainer
+
+    assert_same(run([]), run(["fused"]))

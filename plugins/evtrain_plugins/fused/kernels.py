@@ -153,10 +153,11 @@ def _call(optimizer: Optimizer, group: Group, parameters: list[Tensor], first: b
 def _gradients(call: _Call) -> list[Tensor] | None:
     gradients: list[Any] = [parameter.grad for parameter in call.parameters]
     if call.plain:
-        return gradients if all(map(Tensor.is_contiguous, gradients)) else None
-    # A backend may have put other memory behind a parameter.
+        return gradients if all(map(Tensor.is_contiguous, gradients + call.pieces)) else None
+    # A backend, or the user, may have put other memory behind a parameter.
     call.pieces, gradients = list(map(local, call.parameters)), list(map(local, gradients))
-    return gradients if all(map(_walks_alike, call.pieces, gradients)) else None
+    alike = (all(map(_walks_alike, call.pieces, each)) for each in (gradients, call.state[0]))
+    return gradients if all(alike) else None
 
 
 def _walks_alike(parameter: Tensor, other: Tensor) -> bool:
