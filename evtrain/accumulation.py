@@ -58,6 +58,8 @@ class Accumulation:
         if reason := step.agreed(self._veto, needs.BATCH_VERDICT):
             return reason
         step.plan.run[signals.finish_gradients](update)
+        if step.window.needs & needs.FINISH_EDITS:
+            self._runtime.layout.collect_gradients()
         return None
 
     def forward_and_backward(self, event: BatchEvent) -> None:
@@ -99,6 +101,8 @@ class Accumulation:
             for name, groups in layout.assigned.items():
                 if groups.keys().isdisjoint(event.optimizers):
                     layout.drop_gradient(name)
+        if self._step.window.needs & needs.FINISH_EDITS:
+            layout.expose_gradients()
 
     def begin(self, pieces: int) -> None:
         layout, window = self._runtime.layout, self._step.window

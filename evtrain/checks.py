@@ -28,6 +28,17 @@ def check_model(model: object) -> None:
         )
 
 
+def check_shardable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            continue
+        if module.max_norm is not None and module.weight.requires_grad:
+            raise ConfigError(
+                f"{name or 'The model'} has max_norm, so its forward pass changes its weight, "
+                "which no sharding pack can follow. Limit the norm of its output instead."
+            )
+
+
 def check_function(name: str, function: Any, *parameters: str) -> None:
     """Refuse what cannot be called as `name(*parameters)`."""
     usage = f"{name} must be a function of ({', '.join(parameters)})"

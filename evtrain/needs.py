@@ -1,6 +1,7 @@
 """What a plan asks of the loop, so that work which no handler needs is never done."""
 
 import zlib
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,19 +14,32 @@ STEP_VERDICT = 2  # the ranks may differ at pre_step
 BATCH_VERDICT = 4  # ... at pre_backward
 UPDATE_VERDICT = 8  # ... at pre_optimizer_step
 EDITS = 16  # listeners may change gradients before the guards see them
-CLIP_EDITS = 32  # wrappers may change them before they are clipped
+CLIP_EDITS = 32  # a handler of clip may change them
 NORM = 64  # a handler may read the norm on one rank alone, or after clipping
 METRICS = 128  # someone listens to on_metrics
 LATE_GRADIENTS = 256  # a listener may run a backward pass of its own
 STOPS = 512  # a handler may call stop()
 CHANGES = 1024  # freeze, unfreeze or set_lr has been called
-WEIGHT_EDITS = 2048  # a listener may change weights between updates
+FINISH_EDITS = 2048  # a wrapper of finish_gradients may change gradients
+UPDATE_EDITS = 4096  # a wrapper of optimizer_step may change gradients or weights
+WEIGHT_EDITS = 8192  # a handler may change weights between windows
+EARLY_WEIGHT_EDITS = 16384  # ... in a window, before its update
+LATE_WEIGHT_EDITS = 32768  # ... in a window, from its update on
 
-_IN_A_STEP = signals.ALL[signals.ALL.index(signals.fetch) : signals.ALL.index(signals.on_fit_end)]
-_BETWEEN_UPDATES = (
-    *(signals.post_optimizer_step, signals.post_step, signals.pre_step, signals.between_steps),
-    *(signals.on_epoch_start, signals.on_epoch_end),
+
+def _points(first: Point[Any], end: Point[Any]) -> tuple[Point[Any], ...]:
+    return signals.ALL[signals.ALL.index(first) : signals.ALL.index(end)]
+
+
+_IN_A_STEP = _points(signals.fetch, signals.on_fit_end)
+_BEFORE_UPDATE = _points(signals.micro_batch, signals.optimizer_step)
+_FROM_UPDATE = _points(signals.optimizer_step, signals.on_skip)
+_BETWEEN_WINDOWS = (
+    *_points(signals.on_epoch_start, signals.micro_batch),
+    *_points(signals.on_skip, signals.on_fit_end),
+    *_points(signals.evaluation, signals.on_exception),
 )
+_AROUND_UPDATE = (signals.step, signals.finish_gradients, signals.clip, signals.optimizer_step)
 # Options that mark a handler as part of the machinery, and no user's.
 _MACHINERY = {"pure", "fillers", "fallback", "concern"}
 
@@ -40,6 +54,9 @@ class Needs:
         def impure(point: Point[Any], *verbs: Any) -> bool:
             return any(not s.options.get("pure") for s in plan.handlers(point, *verbs))
 
+        def editing(points: Iterable[Point[Any]], *verbs: Any) -> bool:
+            return any(_may_edit(s) for point in points for s in plan.handlers(point, *verbs))
+
         edits = impure(signals.pre_optimizer_step, "on")
         update_verdict = edits or impure(signals.pre_optimizer_step, "veto")
         self._intervals = {
@@ -52,7 +69,9 @@ class Needs:
             BATCH_VERDICT: plan.handlers(signals.pre_backward, "veto"),
             UPDATE_VERDICT: update_verdict,
             EDITS: edits,
-            CLIP_EDITS: plan.handlers(signals.clip, "wrap"),
+            CLIP_EDITS: plan.handlers(signals.clip, "wrap") or editing([signals.clip]),
+            FINISH_EDITS: editing([signals.finish_gradients], "wrap"),
+            UPDATE_EDITS: editing([signals.optimizer_step], "wrap"),
             NORM: update_verdict
             or impure(signals.post_optimizer_step)
             or any(
@@ -60,7 +79,9 @@ class Needs:
                 for s in plan.handlers(signals.optimizer_step, "wrap", "replace")
             ),
             METRICS: self._intervals,
-            WEIGHT_EDITS: any(impure(point, "on") for point in _BETWEEN_UPDATES),
+            WEIGHT_EDITS: editing(_BETWEEN_WINDOWS),
+            EARLY_WEIGHT_EDITS: editing(_BEFORE_UPDATE),
+            LATE_WEIGHT_EDITS: editing(_FROM_UPDATE),
             LATE_GRADIENTS: impure(signals.post_backward),
             STOPS: self._intervals
             or any(
@@ -99,3 +120,11 @@ class Needs:
 
 def _runs_for_fillers(subscription: Subscription) -> bool:
     return subscription.verb in ("replace", "default") or bool(subscription.options.get("fillers"))
+
+
+def _may_edit(subscription: Subscription) -> bool:
+    """Whether it may change the model's own tensors, of which a backend may keep copies."""
+    marks = _MACHINERY | {"on_shards"}
+    if subscription.point in _AROUND_UPDATE:
+        marks -= {"fillers"}
+    return subscription.verb not in ("default", "veto") and marks.isdisjoint(subscription.options)

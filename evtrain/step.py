@@ -72,23 +72,22 @@ class Step:
 
     def train(self, event: StepEvent) -> None:
         """Accumulate, judge, clip and update."""
-        plan, phase, state = self.plan, self.phase, self._state
+        phase, state = self.phase, self._state
         self.accumulation.begin(event.pieces)
         update = self.new_update()
         event.reason = self.accumulation(update) or self._judge(update)
         if event.reason:
             return
         self.clip(update, late=len(phase.optimizers) == 1)
-        self._runtime.interrupts.holding = True
-        for update.optimizer in phase.optimizers:
-            plan.run[signals.optimizer_step](update)
-        update.gradients.divisor = None
+        self._apply(update)
         self._trainer.schedules.after_update(phase)
         state.updates += 1
         if phase.name is not None:
             state.phase_updates[phase.name] = state.phase_updates.get(phase.name, 0) + 1
         self.accumulation.keep()
-        plan.emit[signals.post_optimizer_step](update)
+        self.plan.emit[signals.post_optimizer_step](update)
+        if self.window.needs & needs.LATE_WEIGHT_EDITS:
+            self._runtime.layout.adopt_edits()
 
     def step_optimizer(self, event: UpdateEvent) -> None:
         event.gradients.divide()
@@ -156,6 +155,19 @@ class Step:
         reason = self.plan.judge[signals.pre_optimizer_step](update)
         self._log_norm(gradients)
         return self.agreed(reason, needs.UPDATE_VERDICT)
+
+    def _apply(self, update: UpdateEvent) -> None:
+        layout, needed = self._runtime.layout, self.window.needs
+        if needed & needs.EARLY_WEIGHT_EDITS:
+            layout.adopt_edits()
+        if needed & needs.UPDATE_EDITS:
+            layout.expose_gradients()
+        self._runtime.interrupts.holding = True
+        for update.optimizer in self.phase.optimizers:
+            self.plan.run[signals.optimizer_step](update)
+        update.gradients.divisor = None
+        if needed & needs.UPDATE_EDITS:
+            layout.collect_gradients()
 
     def _log_norm(self, gradients: Gradients) -> None:
         if gradients.known_norm is not None:

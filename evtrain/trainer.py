@@ -11,7 +11,13 @@ from torch.optim import Optimizer
 from evtrain import ranks, signals
 from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
-from evtrain.checks import check_function, check_model, check_optimizers, micro_batches
+from evtrain.checks import (
+    check_function,
+    check_model,
+    check_optimizers,
+    check_shardable,
+    micro_batches,
+)
 from evtrain.concerns import Resumable, Sharding
 from evtrain.data.batches import default_weight
 from evtrain.errors import ConfigError, Terminated, require_count
@@ -111,6 +117,7 @@ class Trainer(Verbs):
             )
         if Sharding in self.declarations:
             self.world.require_own(self.device)
+            check_shardable(model)
         check_optimizers(model, self.phases)
 
     def fit(

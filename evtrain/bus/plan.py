@@ -36,7 +36,10 @@ class Plan:
             self._running[point] = [
                 subscription
                 for verb in _VERBS
-                for subscription in in_order((s for s in running if s.verb == verb), known_names)
+                for subscription in sorted(
+                    in_order((s for s in running if s.verb == verb), known_names),
+                    key=lambda s: s.options.get("innermost", False),
+                )
             ]
             self._compile(point)
             if observer is not None:

@@ -29,13 +29,14 @@ class Options(TypedDict, total=False):
     fallback: bool
     on_shards: bool
     divides: bool
+    innermost: bool
 
 
 _PLACED = {"name", "before", "after", "every", "once", "when", "concern"}
 _KEYWORDS: dict[Verb, set[str]] = {
     "on": _PLACED | {"pure"},
     "veto": _PLACED | {"pure"},
-    "wrap": _PLACED | {"fillers"},
+    "wrap": _PLACED | {"fillers", "pure", "on_shards", "innermost"},
     "replace": {"name", "concern", "fallback", "on_shards", "divides"},
     "default": set(),
 }

@@ -43,7 +43,12 @@ class ShardedLayout(Layout):
     def __init__(self, trainer: "Trainer") -> None:
         self._shards: dict[str, Shard] = {}
         self._usage: Usage | None = None
+        # Set when a gradient has come at a time at which the backend cannot reduce it.
+        self.stray_gradient = False
         self._exposed: dict[str, Tensor] = {}
+        # Whether handlers have been let at `p.grad`. It is the same on all ranks.
+        self.exposing = False
+        self._homes: dict[str, Tensor] = {}
         self._followers: dict[int, dict[str, Tensor]] = {}
         self._calls: list[int] = []
         self._watches_calls = False
@@ -67,11 +72,19 @@ class ShardedLayout(Layout):
             state = self._early_state.pop((name, optimizer))
             adopt_state(optimizer, self.assigned[name][optimizer], shards[name], state)
         self._held = [shard for shard in shards.values() if shard.held is not None]
+        self._homes = {name: self.parameters[name].detach() for name in shards}
         rebind(self, shards)
         self.watch_usage()
 
     def follow(self, pieces: dict[str, Tensor]) -> None:
         self._followers[id(pieces)] = pieces
+
+    def adopt_edits(self) -> None:
+        """Assigning `p.data` moves a parameter out of the memory that backend and shards use."""
+        for name, home in self._homes.items():
+            parameter = self.parameters[name]
+            if not parameter.is_set_to(home) and _kind(parameter) == _kind(home):
+                parameter.data = home.copy_(parameter.detach().clone())
 
     def watch_calls(self, units: Sequence[nn.Module]) -> None:
         """These modules gather their parameters when called, so all ranks must call them alike."""
@@ -138,10 +151,14 @@ class ShardedLayout(Layout):
     def gradients(self) -> list[Tensor]:
         return self._gradients_of(self._held)
 
+    def arrivals(self) -> int:
+        """How many times a parameter has got a gradient in this window, on this rank."""
+        return 0 if self._usage is None else len(self._usage.arrivals)
+
     def agree_usage(self) -> set[str]:
         """The parameters that got a gradient in this window, on any rank."""
         assert self._usage is not None
-        self.used = self._usage.used(self.lockstep)
+        self.used = self._usage.used(self.lockstep, self.stray_gradient)
         return self.used
 
     def finish_gradients(self, late: bool) -> None:
@@ -156,6 +173,7 @@ class ShardedLayout(Layout):
         return None if held is None else held.grad
 
     def expose_gradients(self) -> None:
+        self.exposing = True
         for name, shard in self._shards.items():
             parameter = self.parameters[name]
             if name in self.used and name in self.assigned and shard.held is not parameter:
@@ -168,7 +186,7 @@ class ShardedLayout(Layout):
                     parameter.grad.data = piece
 
     def collect_gradients(self) -> None:
-        exposed, self._exposed = self._exposed, {}
+        exposed, self._exposed, self.exposing = self._exposed, {}, False
         for name, given in exposed.items():
             parameter, shard = self.parameters[name], self._shards[name]
             edited, parameter.grad = parameter.grad, None
@@ -225,7 +243,8 @@ class ShardedLayout(Layout):
         super().drop_gradients()
         for shard in self._held:
             shard.held.grad = None  # type: ignore[union-attr]
-        self._exposed = {}
+        self._exposed, self.exposing = {}, False
+        self.stray_gradient = False
         if self._usage is not None:
             self._usage.clear()
 
@@ -274,6 +293,10 @@ class ShardedLayout(Layout):
 def _note_call(calls: list[int], index: int, module: nn.Module, inputs: Any) -> None:
     if not torch.is_grad_enabled():
         calls.append(index)
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _same_piece(old: Shard, new: Shard) -> bool:

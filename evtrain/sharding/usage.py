@@ -18,9 +18,9 @@ class Usage:
     def __init__(self, parameters: Mapping[str, Tensor], world: World) -> None:
         self._world = world
         self._names = list(parameters)
-        self._arrivals: list[int] = []
+        self.arrivals: list[int] = []
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(_note, self._arrivals, index))
+            parameter.register_post_accumulate_grad_hook(partial(_note, self.arrivals, index))
             for index, parameter in enumerate(parameters.values())
             if parameter.requires_grad
         ]
@@ -30,13 +30,20 @@ class Usage:
             hook.remove()
 
     def clear(self) -> None:
-        self._arrivals.clear()
+        self.arrivals.clear()
 
-    def used(self, lockstep: str | None) -> set[str]:
+    def used(self, lockstep: str | None, stray: bool) -> set[str]:
         """The names that any rank used. `lockstep` names a backend that needs all ranks alike."""
-        own = sum(1 << index for index in set(self._arrivals))
-        order = zlib.crc32(array("I", self._arrivals))
-        masks, orders = zip(*self._world.exchange("finishing gradients", (own, order)), strict=True)
+        own = sum(1 << index for index in set(self.arrivals))
+        order = zlib.crc32(array("I", self.arrivals))
+        ranks = self._world.exchange("finishing gradients", (own, order, stray))
+        masks, orders, strays = zip(*ranks, strict=True)
+        if any(strays):
+            raise ConfigError(
+                "A gradient came from a backward pass besides the trainer's, and this backend "
+                "cannot reduce it. No weight was changed. Add extra terms to event.loss in "
+                "pre_backward, checkpoint with use_reentrant=False, or use DDP()."
+            )
         anywhere = reduce(or_, masks)
         if lockstep and len(set(orders)) > 1:
             differing = self._named(reduce(or_, (mask ^ anywhere for mask in masks)))

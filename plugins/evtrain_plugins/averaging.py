@@ -77,7 +77,7 @@ class _Average(Pack):
             proceed()
 
     # A stage, not a listener, so that whoever saves or evaluates at post_step finds it done.
-    @wrap("step", fillers=True)
+    @wrap("step", fillers=True, on_shards=True)
     def update(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         updates = event.trainer.state.updates
         proceed()
@@ -145,7 +145,7 @@ class EMA(_Average):
     def __repr__(self) -> str:
         return f"EMA({self.decay:g})"
 
-    @wrap("optimizer_step", fillers=True)
+    @wrap("optimizer_step", fillers=True, on_shards=True)
     def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         if self._version != event.trainer.layout.version:
             self._track()

@@ -63,7 +63,8 @@ class ReplicatedLayout(Layout):
             self.world.sum_(flat)
         for index, (parameter, view) in enumerate(self._views.items()):
             if index not in unused:
-                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view
+                # Never the view itself, which a handler could lead astray by assigning its `data`.
+                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view.detach()
 
     def _allocate(self) -> None:
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -104,6 +105,10 @@ class DDPLayout(ReplicatedLayout):
             if "ready only once" in str(error):
                 error.add_note("Reentrant checkpointing needs DDP(find_unused_parameters=False).")
             raise
+        # These are the reducer's own views, whose `data` a handler must not be able to assign.
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and not parameter.grad.requires_grad:
+                parameter.grad = parameter.grad.detach()
         self._reducing, self._reduced = False, self._versions()
 
     def finish_gradients(self, late: bool) -> None:

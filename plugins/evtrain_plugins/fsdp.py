@@ -1,19 +1,20 @@
 """Fully sharded data parallelism, on torch's `fully_shard`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard as Rows
 from torch.distributed.tensor import distribute_tensor
 
-from evtrain import ConfigError, Layout, Pack, Trainer, replace
+from evtrain import ConfigError, Layout, Pack, Trainer, replace, wrap
 from evtrain.concerns import Sharding
 from evtrain.errors import require_count
-from evtrain.events import PrepareEvent
+from evtrain.events import BackwardEvent, PrepareEvent
 from evtrain.layout import Shard, local
 from evtrain.sharding import (
     Objective,
@@ -67,7 +68,39 @@ class FSDP(Pack):
 
     @replace("prepare")
     def shard(self, event: PrepareEvent) -> Layout:
-        return FSDPLayout(event.trainer, self)
+        self._layout = FSDPLayout(event.trainer, self)
+        return self._layout
+
+    @wrap("backward", fillers=True)
+    def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
+        proceed()
+        self._layout.reduce_leftovers()
+
+
+class _DataWatch:
+    """A DTensor ignores an assignment to its `data`, and shows it only by a new empty storage."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._seen = {name: (each, each.untyped_storage()) for name, each in tensors.items()}
+
+    def check(self) -> None:
+        now = {name: (each, each.untyped_storage()) for name, (each, _) in self._seen.items()}
+        before, self._seen = self._seen, now
+        for name, (_, storage) in now.items():
+            if storage is not before[name][1]:
+                raise ConfigError(
+                    f"{name}.data was assigned, which has no effect under FSDP. Change it in "
+                    "place, as with copy_()."
+                )
+
+
+def _refuse_tensor_hooks(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ConfigError(
+                f"{name} has a gradient hook, which FSDP would lose as it replaces the parameter. "
+                "Edit the gradient in a pre_optimizer_step listener, or use another backend."
+            )
 
 
 class FSDPLayout(ShardedLayout):
@@ -77,6 +110,7 @@ class FSDPLayout(ShardedLayout):
 
     def __init__(self, trainer: Trainer, settings: FSDP) -> None:
         blocks = find_blocks(trainer.model, settings.blocks, untied=True)
+        _refuse_tensor_hooks(trainer.model)
         take_over(trainer, "FSDP")
         super().__init__(trainer)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
@@ -109,6 +143,7 @@ class FSDPLayout(ShardedLayout):
         self.watch_calls(blocks)
         self.track()
         self.bind(self.reshard())
+        self._weights_watch, self._gradients_watch = _DataWatch(self.parameters), _DataWatch({})
 
     def reshard(self) -> dict[str, Shard]:
         shards = {}
@@ -136,6 +171,21 @@ class FSDPLayout(ShardedLayout):
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.
                 self.publish()
+
+    def reduce_leftovers(self) -> None:
+        """Under reentrant checkpointing, torch forgets the gradients of a block's second call."""
+        self._units[0]._get_fsdp_state()._root_post_backward_final_callback()
+
+    def adopt_edits(self) -> None:
+        self._weights_watch.check()
+
+    def expose_gradients(self) -> None:
+        gradients = {f"{name}.grad": p.grad for name, p in self.parameters.items()}
+        self._gradients_watch = _DataWatch({k: g for k, g in gradients.items() if g is not None})
+
+    def collect_gradients(self) -> None:
+        self._gradients_watch.check()
+        self._gradients_watch = _DataWatch({})
 
     def finish_gradients(self, late: bool) -> None:
         self._awaiting_backward = False

@@ -28,7 +28,7 @@ class AutoMicrobatch(Pack):
         self._buffers = Snapshot(buffer_slots(trainer.model))
         self._in_batch = self._reducing = False
 
-    @wrap("step", fillers=True)
+    @wrap("step", fillers=True, pure=True)
     def retry(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         exchanges = event.trainer.world.exchanges
         self._buffers.take()

@@ -135,7 +135,7 @@ class SetAttribute(Pack):
             else:
                 setattr(module, self._attribute, value)
 
-    @wrap("evaluation")
+    @wrap("evaluation", pure=True)
     def assign_for_evaluation(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         self.assign(event)
         proceed()

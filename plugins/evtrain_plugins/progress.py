@@ -44,7 +44,7 @@ class Progress(Pack):
             if time.monotonic() >= self._due:
                 self._show(self._fit, event)
 
-    @on("on_eval_end")
+    @on("on_eval_end", pure=True)
     def show_validation(self, event: EvalEvent) -> None:
         if self._fit is not None:
             values = "  ".join(f"val/{name} {value:.4g}" for name, value in event.metrics.items())

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evtrain import ConfigError
-from evtrain.bus import Bus, Verbs
+from evtrain.bus import Bus, Stage, Verbs
 from tests.bus.test_bus import Tick, done, ring
 
 
@@ -63,3 +63,16 @@ def test_a_name_that_is_elsewhere_or_gone_constrains_nothing():
     verbs.on(ring, seen.append, after=["elsewhere", "gone"])
     verbs.bus.plan.emit[ring](Tick())
     assert len(seen) == 1
+
+
+def test_an_innermost_wrapper_runs_inside_later_ones():
+    stage, seen = Stage("work", Tick), []
+    verbs = Verbs(Bus([stage]))
+    for name in ("inner", "outer"):
+        verbs.wrap(
+            stage,
+            lambda event, proceed, name=name: (seen.append(name), proceed()),
+            innermost=name == "inner",
+        )
+    verbs.bus.plan.run[stage](Tick())
+    assert seen == ["outer", "inner"]

@@ -132,7 +132,7 @@ class DeepSpeed(Pack):
         else:
             cast_forward(event, proceed, self._dtypes.parameters)
 
-    @replace("backward")
+    @replace("backward", on_shards=True)
     def backward(self, event: BackwardEvent) -> None:
         if event.create_graph:
             raise ConfigError(f"{self!r} cannot differentiate with create_graph. Use DDP().")
@@ -144,11 +144,15 @@ class DeepSpeed(Pack):
         if self._clipping is not None:
             event.gradients.clip(self._clipping)
 
-    @wrap("optimizer_step", fillers=True)
+    @wrap("optimizer_step", fillers=True, on_shards=True)
     def step_engine(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         if event.last:
             self._layout.step()
+
+    @wrap("optimizer_step", fillers=True, on_shards=True, innermost=True)
+    def step_shards(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        self._layout.step_shards(proceed)
 
 
 class _EngineLossScale(Pack):
@@ -198,7 +202,7 @@ class _EngineLossScale(Pack):
         self._overflowed = not math.isfinite(event.grad_norm)
         return f"fp16 overflow at loss scale {scaler.cur_scale:g}" if self._overflowed else None
 
-    @on("on_skip")
+    @on("on_skip", pure=True)
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             self._overflowed = False

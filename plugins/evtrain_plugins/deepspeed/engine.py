@@ -44,6 +44,7 @@ class EngineLayout(ShardedLayout):
         self._dtypes = dtypes or Dtypes()
         self._linear = F.linear
         self._dirty = self._mid_pass = False
+        self._engines_arrivals = 0
         self._members: set[str] = set()
         entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
@@ -88,17 +89,37 @@ class EngineLayout(ShardedLayout):
             yield
 
     def backward(self, loss: Tensor, retain_graph: bool) -> None:
+        before = self.arrivals()
         self.engine.backward(loss, retain_graph=retain_graph, scale_wrt_gas=False)
+        self._engines_arrivals += self.arrivals() - before
         self._mid_pass = False
+
+    def agree_usage(self) -> set[str]:
+        self.stray_gradient = self.arrivals() != self._engines_arrivals
+        return super().agree_usage()
+
+    def step_shards(self, step: Callable[[], Any]) -> None:
+        """Wrappers of the step work on the model's own tensors, and the optimizer on copies."""
+        if not self.exposing:
+            step()
+            return
+        self.collect_gradients()
+        self.adopt_edits()
+        step()
+        self.publish()
+        self.expose_gradients()
 
     def step(self) -> None:
         """After the optimizers: the engine spreads the new weights, and clears its gradients."""
+        if self.exposing:
+            self.adopt_edits()
         ShardedLayout.drop_gradients(self)
         self.engine.step()
         self._dirty = False
 
     def drop_gradients(self) -> None:
         super().drop_gradients()
+        self._engines_arrivals = 0
         if self._dirty:
             self._dirty = False
             self.drop_hidden_gradients()
@@ -223,6 +244,7 @@ class FlatPartitions(EngineLayout):
             zero._offload_unpublished_param_ids = set()
 
     def adopt_edits(self) -> None:
+        super().adopt_edits()
         for name in self._offsets:
             self.take_edit(name, self.shards()[name].cut(self.parameters[name].detach()))
 
@@ -292,6 +314,10 @@ class PartitionedParameters(EngineLayout):
                     f"{name} was changed in place, but under {self.lockstep} it is empty between "
                     "passes. Change trainer.layout.shards()[name].weight, and call publish()."
                 )
+
+    def expose_gradients(self) -> None:
+        self._gather_small_parameters()  # which the backward pass has let go of
+        super().expose_gradients()
 
     def reduced_gradient(self, name: str) -> Tensor:
         zero = self.engine.optimizer

@@ -49,7 +49,7 @@ def has_cuda(device: torch.device) -> bool:
 
 
 class _SpreadsUpdates(Pack):
-    @wrap("optimizer_step", fillers=True)
+    @wrap("optimizer_step", fillers=True, on_shards=True)
     def broadcast_weights(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         if event.last:

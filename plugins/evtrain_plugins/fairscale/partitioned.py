@@ -136,6 +136,7 @@ class ShardedDDPLayout(_Partitioned):
 
     def _arrive(self, parameter: Tensor) -> None:
         if self.reducing:
+            self.stray_gradient |= parameter in self._arrived
             self._arrived.add(parameter)
             # Last layers first, which is how a backward pass usually meets them.
             while self._waiting and self.parameters[self._waiting[-1]] in self._arrived:

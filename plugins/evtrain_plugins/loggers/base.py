@@ -87,7 +87,7 @@ class Logger(Pack):
 
     def handlers(self) -> Iterator[tuple[Any, Any]]:
         yield from super().handlers()
-        yield self.record, ("on", "on_metrics", {"every": self.every})
+        yield self.record, ("on", "on_metrics", {"every": self.every, "pure": True})
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.place)
@@ -96,7 +96,7 @@ class Logger(Pack):
         self.close()
         self.place = dict(state) or self.place
 
-    @on("on_load")
+    @on("on_load", pure=True)
     def note_load(self, event: Event) -> None:
         # Nothing is undone until training goes on: an old checkpoint may only be evaluated.
         self.close()
@@ -113,12 +113,12 @@ class Logger(Pack):
         self._vitals.restart()
 
     # A wrapper here also has the loop measure the gradient norm, on all ranks and on the device.
-    @wrap("optimizer_step")
+    @wrap("optimizer_step", pure=True)
     def note_rates(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         self._vitals.note_rates(event)
         proceed()
 
-    @wrap("evaluation")
+    @wrap("evaluation", pure=True)
     def pause_clock(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         began = time.perf_counter()
         proceed()
@@ -134,7 +134,7 @@ class Logger(Pack):
         values |= {name: v for name, v in self._labelled(vitals).items() if name not in values}
         self.write(Row(event.step, event.epoch, time.time(), values))
 
-    @on("on_save")
+    @on("on_save", pure=True)
     def keep_pace_with_checkpoint(self, event: Event) -> None:
         if self._is_open:
             self.sync()

@@ -1,0 +1,194 @@
+"""A handler's changes to weights and gradients count under every backend, or are refused."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from evtrain import ConfigError
+from evtrain_plugins import EMA, DeepSpeed
+from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
+from tests.sharding.backends import BACKENDS, each, pack
+
+pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
+everywhere = each([*BACKENDS, "ddp-overlap", "zero2-offload"])
+
+
+def sgd(model):
+    """Neither scale-invariant nor clipped, so that every wrong gradient shows."""
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+
+def build(backend, model=None, loss=mse, packs=(), optimizer=sgd):
+    model = Net() if model is None else model
+    # At its default threshold, ZeRO-3 keeps parameters this small whole, and so editable.
+    chosen = DeepSpeed(3) if backend == "zero3" else pack(backend)
+    return quiet(model, loss, optimizer(model), packs=[chosen, *packs])
+
+
+def expected(before=None, after=None, model=None, loss=mse):
+    def make(model):
+        optimizer = sgd(model)
+        if after:
+            optimizer.register_step_post_hook(lambda *_: after(model))
+        return optimizer
+
+    model = Net() if model is None else model
+    return plain_loop(model, loader(18), window=2, optimizer=make, edit=before, loss=loss)
+
+
+def attach(trainer, where, edit):
+    verb, point = where.split()
+
+    def before(event, proceed):
+        edit(event.model)
+        proceed()
+
+    def after(event, proceed):
+        proceed()
+        edit(event.model)
+
+    if verb in ("before", "after"):
+        trainer.wrap(point, before if verb == "before" else after)
+    else:
+        getattr(trainer, verb)(point, lambda event: edit(event.model))
+
+
+@torch.no_grad()
+def shrink(model):
+    for parameter in model.parameters():
+        parameter.data.mul_(0.9)
+
+
+def assign(model):
+    for parameter in model.parameters():
+        parameter.data = parameter.data * 0.9
+
+
+def clamp_gradients(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.clamp_(-0.02, 0.02)
+
+
+def assign_gradients(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.data = parameter.grad.data * 0.5
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "where", ["after finish_gradients", "replace clip", "before optimizer_step"]
+)
+def test_an_edit_of_gradients_counts(backend, where):
+    attach(trainer := build(backend), where, clamp_gradients)
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(before=clamp_gradients))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("where", "when"),
+    [
+        ("on pre_optimizer_step", "before"),
+        ("before optimizer_step", "before"),
+        ("after optimizer_step", "after"),
+        ("after step", "after"),
+        ("on on_metrics", "after"),
+    ],
+)
+def test_an_edit_of_weights_counts(backend, where, when):
+    attach(trainer := build(backend), where, shrink)
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(**{when: shrink}))
+
+
+@everywhere
+def test_an_edit_between_two_optimizers_undoes_neither(backend):
+    def pair(model):
+        parameters = list(model.parameters())
+        return [
+            torch.optim.SGD(part, 0.1, momentum=0.5) for part in (parameters[:3], parameters[3:])
+        ]
+
+    def run(name):
+        attach(trainer := build(name, optimizer=pair), "after optimizer_step", shrink)
+        trainer.fit(loader(18))
+        return trainer
+
+    assert_same(run(backend), run("ddp"))
+
+
+@everywhere
+def test_an_average_is_of_the_edited_weights(backend):
+    def run(name):
+        attach(trainer := build(name, packs=[ema := EMA(0.5)]), "on post_optimizer_step", shrink)
+        trainer.fit(loader(18))
+        return ema.full_state_dict()
+
+    assert_same(run(backend), run("ddp"))
+
+
+@everywhere
+@pytest.mark.parametrize("what", ["weights", "gradients"])
+def test_assigned_data_is_trained_and_saved(backend, what, tmp_path):
+    trainer = build(backend)
+    if what == "weights":
+        attach(trainer, "on post_step", assign)
+    else:
+        attach(trainer, "on pre_optimizer_step", assign_gradients)
+    if backend == "fsdp":
+        with pytest.raises(ConfigError, match="data was assigned"):
+            trainer.fit(loader(18))
+        return
+    trainer.fit(loader(18))
+    trainer.save(tmp_path)
+    (loaded := quiet(Net())).load(tmp_path, weights_only=True)
+    edits = {"after": assign} if what == "weights" else {"before": assign_gradients}
+    assert_same(loaded, expected(**edits))
+
+
+@each(["zero0", "zero1", "sddp"])
+def test_a_handlers_own_backward_pass_is_refused_where_it_would_not_be_reduced(backend):
+    trainer = build(backend)
+    trainer.on("post_backward", lambda event: mse(event.model, event.batch).backward())
+    with pytest.raises(ConfigError, match="backward pass besides the trainer's"):
+        trainer.fit(loader(18))
+    assert_same(trainer, Net(), tolerance=0)
+
+
+class Reentrant(Net):
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return self.head(x)
+
+
+@each(["ddp", "fsdp", "zero1", "sddp"])
+def test_reentrant_checkpointing_of_two_calls(backend):
+    def twice(model, batch):
+        return mse(model, batch) + model(2 * batch[0]).square().mean()
+
+    trainer = build(backend, Reentrant(), twice)
+    if backend == "sddp":
+        with pytest.raises(ConfigError, match="use_reentrant=False"):
+            trainer.fit(loader(18))
+        return
+    if trainer.device.type != "cpu" and backend == "ddp":
+        pytest.skip("needs DDP(find_unused_parameters=False)")
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(model=Reentrant(), loss=twice))
+
+
+@each(["fsdp"])
+def test_a_hook_that_would_be_lost_is_refused(backend):
+    (model := Net()).head.weight.register_hook(lambda gradient: gradient / 2)
+    with pytest.raises(ConfigError, match=r"head\.weight has a gradient hook"):
+        build(backend, model).fit(loader())
+
+
+def test_an_embedding_that_changes_itself_is_refused():
+    with pytest.raises(ConfigError, match="0 has max_norm"):
+        build("ddp", nn.Sequential(nn.Embedding(3, 2, max_norm=1)))
