@@ -26,6 +26,7 @@ class Accumulation:
         self._slots: list[Slot] = []
         self._veto: str | None = None
         self._judging = True
+        self._last_plan: object = None
         self._undoable = False
         self.attempts = 0
 
@@ -107,8 +108,10 @@ class Accumulation:
     def begin(self, pieces: int) -> None:
         layout, window = self._runtime.layout, self._step.window
         self._forget_earlier_attempt()
-        if window.needs & needs.WEIGHT_EDITS:
+        # A handler that has been removed since the last window may have edited before it went.
+        if window.needs & needs.WEIGHT_EDITS or self._step.plan is not self._last_plan:
             layout.adopt_edits()
+        self._last_plan = self._step.plan
         if layout.outdated():
             layout.refresh()
             self.track_buffers()

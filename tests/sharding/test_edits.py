@@ -192,3 +192,14 @@ def test_a_hook_that_would_be_lost_is_refused(backend):
 def test_an_embedding_that_changes_itself_is_refused():
     with pytest.raises(ConfigError, match="0 has max_norm"):
         build("ddp", nn.Sequential(nn.Embedding(3, 2, max_norm=1)))
+
+
+@each(["zero2"])
+def test_an_edit_by_a_handler_that_then_removes_itself_counts(backend):
+    def run(name):
+        trainer = build(name)
+        handle = trainer.on("post_step", lambda event: (shrink(event.model), handle.remove()))
+        trainer.fit(loader(18))
+        return trainer
+
+    assert_same(run(backend), run("ddp"))
