@@ -97,7 +97,7 @@ class DeepSpeed(Pack):
 
     @replace("prepare")
     def start_engine(self, event: PrepareEvent) -> Layout:
-        from evtrain_plugins.deepspeed.engine import layout_for
+        from evtrain_plugins.deepspeed.stages import layout_for
 
         if self._dtypes is not None:
             cast_model(event.model, self._dtypes)
