@@ -82,6 +82,8 @@ class Fit:
             # The last weights deserve it, but a longer fit would not validate here: leave no mark.
             with random_state_kept(self._trainer.device):
                 runtime.evaluation.evaluate(self._val, self._trainer.loss)
+            if not state.validated:
+                self._val.source.abandon()  # or persistent workers would have their seeds already
         runtime.layout.drop_gradients()
         runtime.changes.apply()
         runtime.set_optimizer_mode(False)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from evtrain import randomness
 from evtrain.data.sources import Place, Source, fingerprint
 from evtrain.data.workers import Start, starting_with
@@ -19,6 +21,8 @@ class Stream(Source):
     _first: int | None = None
     # The global random state that a shared or resumable stream sees, which dropout must not move.
     _private: randomness.RandomState | None = None
+    # A state that was loaded between two passes, until the next has begun.
+    _loaded: Any = None
 
     def open(self, ahead: int) -> Iterator[Any]:
         if self.stride == 1:
@@ -28,6 +32,10 @@ class Stream(Source):
         with self._own_chance():
             self._began = self.chance()
             batches = self._iterate()
+            if self._loaded is not None:
+                # To some streams, that state means "go on at the end", with nothing left.
+                head, self._loaded = list(islice(batches, 1)), None
+                batches = chain(head, batches) if head else self._iterate()
         if self.stride > 1:
             return self._dealt(batches, True)
         first = list(islice(batches, 1))
@@ -38,7 +46,7 @@ class Stream(Source):
         return chain(first, self._rest(batches))
 
     def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
-        self._began, self._first = place["began"], place["first"]
+        self._began, self._first, self._loaded = place["began"], place["first"], None
         with randomness.random_state_kept():
             if place.get("state") is not None and self._is_stateful():
                 self.data.load_state_dict(place["state"])  # type: ignore[attr-defined]
@@ -55,22 +63,35 @@ class Stream(Source):
         return self._rest(batches)
 
     def place(self, taken: int, settled: bool) -> Place:
-        state = self.data.state_dict() if taken and settled and self._is_stateful() else None  # type: ignore[attr-defined]
+        state = self._loaded
+        if taken and settled and self._is_stateful():
+            state = self.data.state_dict()  # type: ignore[attr-defined]
         now = randomness.capture_own(self.generators())
         return {
             "began": self._began,
             "first": self._first,
             "state": state,
+            "classes": self._classes(),
             "now": now,
             "private": self._private,
         }
 
     def resume_between_passes(self, place: Place) -> None:
+        if place["state"] is not None and place.get("classes") == self._classes():
+            self._loaded = place["state"]
+            self.data.load_state_dict(self._loaded)  # type: ignore[attr-defined]
         super().resume_between_passes(place)
         self._private = place.get("private") if self.stride > 1 else None
 
     def _is_stateful(self) -> bool:
-        return all(callable(getattr(self.data, m, None)) for m in ("state_dict", "load_state_dict"))
+        """A loader that must count its way through a dataset without state may lose the count."""
+        parts = [self.data, *([self.data.dataset] if isinstance(self.data, DataLoader) else [])]
+        methods = ("state_dict", "load_state_dict")
+        return all(callable(getattr(part, name, None)) for part in parts for name in methods)
+
+    def _classes(self) -> list[str]:
+        """Between passes a run may move on to other data, which must not be given this state."""
+        return [type(part).__name__ for part in self.parts]
 
     def _has_workers(self) -> bool:
         return bool(getattr(self.data, "num_workers", 0))
