@@ -21,6 +21,7 @@ class Changes:
         self._runtime, self._trainer = runtime, runtime.trainer
         self.pending: list[tuple[Any, ...]] = []
         self.frozen: set[str] = set()  # by `freeze`, and so thawed by a bare `unfreeze`
+        self.touched: set[str] = set()  # ever frozen or thawed here, and so noted in checkpoints
 
     def freeze(self, patterns: tuple[str, ...]) -> None:
         self._ask("_freeze", self._matching(patterns or ("*",)))
@@ -96,11 +97,13 @@ class Changes:
             if parameters[name].requires_grad:
                 parameters[name].requires_grad_(False)
                 self.frozen.add(name)
+                self.touched.add(name)
 
     def _unfreeze(self, names: list[str] | None) -> None:
         parameters = self._parameters()
         for name in sorted(self.frozen) if names is None else names:
             parameters[name].requires_grad_(True)
+            self.touched.add(name)
         self.frozen = {name for name in self.frozen if not parameters[name].requires_grad}
 
     def _set_lr(self, value: float, phase: str | None) -> None:

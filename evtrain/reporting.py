@@ -40,6 +40,10 @@ class Reporter:
         current = {name: recent[name][1] for name, age in own_ages.items() if age == ages[name]}
         self._emit(means(current, trainer.world), ages)
 
+    def forget(self) -> None:
+        """After a load, the values that are kept may be from steps that have been undone."""
+        self._latest = {}
+
     def publish(self, metrics: dict[str, float]) -> None:
         """Hand every listener values that belong to no window, such as a validation's."""
         if metrics:

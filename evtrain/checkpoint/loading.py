@@ -58,6 +58,10 @@ class Loading:
             self._apply_weights()
             if not self._weights_only:
                 self._apply_optimizers()
+        stored = {} if self._weights_only else self._common["packs"]
+        for key, pack in stateful_packs(self._trainer):
+            if key not in stored and hasattr(pack, "reset_state"):
+                pack.reset_state()
         if not self._weights_only:
             self._apply_the_rest()
 
@@ -199,6 +203,8 @@ class Loading:
         data["optional"] = self._restart_data
         if ranks != self._world.size:
             data["place"]["workers"] = None
+            if not data["shared"]:
+                data["place"]["state"] = None
             if midway and not data["shared"]:
                 if not self._restart_data:
                     raise RunMismatchError(
@@ -256,7 +262,7 @@ class Loading:
             parameters[name].requires_grad_(trainable)
         thawable = changes.frozen | frozen.keys()
         changes.frozen = {name for name in thawable if not parameters[name].requires_grad}
-        changes.pending = []
+        changes.pending, changes.touched = [], changes.touched | self._common["trainable"].keys()
 
     def _apply_the_rest(self) -> None:
         runtime, trainer, common = self._runtime, self._trainer, self._common
@@ -264,6 +270,7 @@ class Loading:
         for name, value in common["counters"].items():
             setattr(trainer.state, name, value)
         runtime.optimizers_training = None
+        runtime.reporter.forget()
         for key, pack in stateful_packs(trainer):
             if key in common["packs"]:
                 pack.load_state_dict(common["packs"][key])

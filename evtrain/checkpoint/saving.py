@@ -108,9 +108,10 @@ def _common_state(runtime: "Runtime", event: CheckpointEvent) -> dict[str, Any]:
         "counters": dataclasses.asdict(trainer.state),
         "frozen": runtime.changes.frozen,
         "trainable": {
-            name: layout.parameters[name].requires_grad
-            for name, first in runtime.first_trainable.items()
-            if name in layout.parameters and layout.parameters[name].requires_grad != first
+            name: parameter.requires_grad
+            for name, parameter in layout.parameters.items()
+            if name in runtime.changes.touched
+            or runtime.first_trainable.get(name) is (not parameter.requires_grad)
         },
         "optimizers": [
             {

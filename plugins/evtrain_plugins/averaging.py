@@ -29,9 +29,14 @@ class _Average(Pack):
     def setup(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._average = ByShard()
+        self._in_place = self._updated = False
+        self.reset_state()
+
+    def reset_state(self) -> None:
+        """Begin the average again. A load that brings none calls this."""
+        self._average.clear()
         self._count = 0
         self._version: int | None = None
-        self._in_place = self._updated = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self._average, "count": self._count}
@@ -71,7 +76,7 @@ class _Average(Pack):
         with self.applied():
             return self._trainer.full_state_dict()
 
-    @wrap("evaluation", fillers=True)
+    @wrap("evaluation", fillers=True, on_shards=True)
     def evaluate_average(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         with self.applied():
             proceed()

@@ -95,6 +95,8 @@ class Checkpoint(Pack):
     @on("on_load", pure=True)
     def notice_rollback(self, event: CheckpointEvent) -> None:
         self._rolled_back |= os.path.dirname(Folder(event.path).path()) == self._run.path()  # noqa: PTH120
+        # The schedule counts from here, and what the folder has last is no longer this run's state.
+        self._saved_at, self._scored, self._is_saved = event.trainer.state.moment, {}, False
 
     @on("pre_train", pure=True)
     def resume(self, event: TurnEvent) -> None:
@@ -109,7 +111,7 @@ class Checkpoint(Pack):
                 trainer, lambda: list(map(self._score, self._sound().values()))
             )
             self._best_score = min(scores, default=math.inf)
-            self._saved_at = trainer.state.moment
+            self._saved_at, self._is_saved = trainer.state.moment, True
         self._started, self._saved_when = True, time.monotonic()
         if not event.in_fit:
             self._release()
@@ -151,7 +153,7 @@ class Checkpoint(Pack):
     @on("on_fit_end")
     def save_last(self, event: Event) -> None:
         trainer = event.trainer
-        if trainer.state.moment != self._saved_at or self._improves():
+        if trainer.state.moment != self._saved_at or not self._is_saved or self._improves():
             self._save(trainer, wait=True)
         trainer.wait_for_save()
         self._release()
@@ -168,7 +170,7 @@ class Checkpoint(Pack):
         number = self._on_rank_zero(trainer, self._next_number)
         saved, scored, improves = Saved(number, trainer.state.step), self._scored, self._improves()
         if trainer.save(self._run / str(saved), wait=wait, metrics=scored, then=self._prune):
-            self._saved_at = trainer.state.moment
+            self._saved_at, self._is_saved = trainer.state.moment, True
             if improves:
                 self._best_score = self._sign * scored[self._metric or ""]
         self._saved_when, self._scored = time.monotonic(), {}

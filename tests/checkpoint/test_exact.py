@@ -208,3 +208,65 @@ def test_a_group_that_was_added_during_the_run(backend, tmp_path):
 
     job("parts", 3)
     assert_same(job("parts", 6), job("whole", 6), tolerance=0)
+
+
+class Passes:
+    """Each pass gives the next two numbers. With `ends`, a loaded state is one to go on from."""
+
+    def __init__(self, ends):
+        self.given, self.ends, self.loaded = 0, ends, False
+
+    def __iter__(self):
+        loaded, self.loaded = self.loaded, False
+        for _ in range(0 if loaded and self.ends else 2):
+            self.given += 1
+            yield [torch.full((1, 5), float(self.given)), torch.zeros(1, 3)]
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given, self.loaded = state["given"], True
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_streams_state_is_restored_between_epochs(ends, tmp_path):
+    for epochs in (1, 2, 3):
+        trainer = quiet(Net(), packs=[Checkpoint(tmp_path)])
+        seen = record(trainer, "pre_step", lambda event: int(event.batches[0][0][0, 0]))
+        trainer.fit(Passes(ends), epochs=epochs)
+    assert seen == [5, 6]
+
+
+def test_a_stateful_loader_over_a_dataset_without_state_skips_nothing(tmp_path):
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return ((torch.full((5,), float(n)), torch.zeros(3)) for n in range(16))
+
+    seen = []
+    for steps in (3, 5, 8):
+        trainer = quiet(Net(), packs=[Checkpoint(tmp_path)])
+        trainer.on("pre_step", lambda event: seen.append(int(event.batches[0][0][0, 0])))
+        trainer.fit(stateful(Numbers(), 1), steps=steps)
+    assert seen == list(range(8))
+
+
+def test_a_thaw_is_stored_though_the_trainer_was_used_before_the_freeze(tmp_path):
+    for steps in (3, 4):
+        trainer = quiet(Net(), packs=[Checkpoint(tmp_path)])
+        trainer.evaluate(loader(3))
+        trainer.freeze("first")
+        trainer.on("post_step", lambda event: event.trainer.unfreeze(), once=2)
+        trainer.fit(loader(), steps=steps)
+    assert trainer.model.first.weight.requires_grad
+
+
+def test_a_closing_validation_with_persistent_workers_leaves_no_mark():
+    def train(limits):
+        trainer = quiet(nn.Sequential(Net(), nn.Dropout()))
+        data, val = loader(12, shuffle=True), loader(3, num_workers=1, persistent_workers=True)
+        for steps in limits:
+            trainer.fit(data, val, steps=steps)
+        return trainer
+
+    assert_same(train([2, 8]), train([8]), tolerance=0)
