@@ -116,6 +116,7 @@ class Accumulation:
             layout.refresh()
             self.track_buffers()
         layout.drop_gradients()
+        layout.expect_edits(bool(window.needs & needs.WINDOW_WEIGHT_EDITS))
         if self._slots and window.needs & needs.UNDO:
             self._before_window.take()
             self._undoable = True

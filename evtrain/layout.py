@@ -159,6 +159,9 @@ class Layout:
     def follow(self, pieces: dict[str, Tensor]) -> None:
         """Keep these pieces, by name, in step with the shards whenever those are divided anew."""
 
+    def expect_edits(self, expected: bool) -> None:
+        """A window begins, and all ranks are told whether its handlers may change weights."""
+
     def adopt_edits(self) -> None:
         """Take changes made to the model's own parameters into the shards, if those are copies."""
 

@@ -25,6 +25,7 @@ UPDATE_EDITS = 4096  # a wrapper of optimizer_step may change gradients or weigh
 WEIGHT_EDITS = 8192  # a handler may change weights between windows
 EARLY_WEIGHT_EDITS = 16384  # ... in a window, before its update
 LATE_WEIGHT_EDITS = 32768  # ... in a window, from its update on
+WINDOW_WEIGHT_EDITS = EARLY_WEIGHT_EDITS | LATE_WEIGHT_EDITS
 
 
 def _points(first: Point[Any], end: Point[Any]) -> tuple[Point[Any], ...]:
@@ -39,7 +40,6 @@ _BETWEEN_WINDOWS = (
     *_points(signals.on_skip, signals.on_fit_end),
     *_points(signals.evaluation, signals.on_exception),
 )
-_AROUND_UPDATE = (signals.step, signals.finish_gradients, signals.clip, signals.optimizer_step)
 # Options that mark a handler as part of the machinery, and no user's.
 _MACHINERY = {"pure", "fillers", "fallback", "concern"}
 
@@ -85,7 +85,7 @@ class Needs:
             LATE_GRADIENTS: impure(signals.post_backward),
             STOPS: self._intervals
             or any(
-                s.verb != "default" and _MACHINERY.isdisjoint(s.options)
+                s.verb != "default" and not any(map(s.options.get, _MACHINERY))
                 for point in _IN_A_STEP
                 for s in plan.handlers(point)
             ),
@@ -124,7 +124,6 @@ def _runs_for_fillers(subscription: Subscription) -> bool:
 
 def _may_edit(subscription: Subscription) -> bool:
     """Whether it may change the model's own tensors, of which a backend may keep copies."""
-    marks = _MACHINERY | {"on_shards"}
-    if subscription.point in _AROUND_UPDATE:
-        marks -= {"fillers"}
-    return subscription.verb not in ("default", "veto") and marks.isdisjoint(subscription.options)
+    options = subscription.options
+    is_exempt = options.get("pure") or options.get("on_shards")
+    return subscription.verb not in ("default", "veto") and not is_exempt

@@ -32,7 +32,7 @@ class _Clip(Pack):
             for name in self.clipping.max.keys() - phases:
                 raise unknown("phase", name, phases, f"{self!r} names it.")
 
-    @replace("clip", concern=Clipping)
+    @replace("clip", concern=Clipping, on_shards=True)
     def clip(self, event: UpdateEvent) -> None:
         event.gradients.clip(self.clipping, last=True)
 

@@ -164,7 +164,7 @@ class DDP(Pack):
         self._overlapping = DDPLayout(trainer, defaults | self._options)
         return self._overlapping
 
-    @wrap("backward", fillers=True)
+    @wrap("backward", fillers=True, on_shards=True)
     def reduce_last(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         if event.last and self._overlapping is not None:
             self._overlapping.reduce_in(event, proceed)

@@ -71,7 +71,7 @@ class FSDP(Pack):
         self._layout = FSDPLayout(event.trainer, self)
         return self._layout
 
-    @wrap("backward", fillers=True)
+    @wrap("backward", fillers=True, on_shards=True)
     def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         self._layout.reduce_leftovers()

@@ -51,13 +51,13 @@ class AutoMicrobatch(Pack):
                 "Out of memory at step %d: batches now run in %d pieces.", event.step, self.pieces
             )
 
-    @wrap("micro_batch", fillers=True)
+    @wrap("micro_batch", fillers=True, pure=True)
     def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._in_batch = True
         proceed()
         self._in_batch = False
 
-    @wrap("backward", fillers=True)
+    @wrap("backward", fillers=True, pure=True)
     def note_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         is_sharded = isinstance(event.trainer.layout, ShardedLayout)
         self._reducing = is_sharded or (event.last and event.trainer.world.size > 1)

@@ -69,7 +69,7 @@ class Precision(Pack):
         cast_model(event.model, self.dtypes)
         proceed()
 
-    @wrap("forward", concern=Dtypes, fillers=True)
+    @wrap("forward", concern=Dtypes, fillers=True, pure=True)
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         work = partial(under_autocast, proceed, self.dtypes, event.trainer.device)
         cast_forward(event, work, self.dtypes.parameters)
@@ -92,12 +92,12 @@ class LossScaling(Pack):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale.by_phase, self._good_updates = state["scales"], state["good_updates"]
 
-    @wrap("micro_batch", concern=LossScale, fillers=True)
+    @wrap("micro_batch", concern=LossScale, fillers=True, pure=True)
     def scale_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         event.loss_scale = self.scale.value(event.phase)
         proceed()
 
-    @wrap("finish_gradients", concern=LossScale, fillers=True)
+    @wrap("finish_gradients", concern=LossScale, fillers=True, on_shards=True)
     def unscale(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         event.gradients.scale(1 / self.scale.value(event.phase))
@@ -110,7 +110,7 @@ class LossScaling(Pack):
             return None
         return f"fp16 overflow at loss scale {self.scale.value(event.phase):g}"
 
-    @on("on_skip", concern=LossScale)
+    @on("on_skip", concern=LossScale, pure=True)
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             scale, phase = self.scale, event.phase

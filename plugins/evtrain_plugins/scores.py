@@ -50,7 +50,7 @@ class TorchMetrics(Pack):
         for metric in self._metrics.values():
             metric.update(*arguments)
 
-    @wrap("finish_evaluation", fillers=True)
+    @wrap("finish_evaluation", fillers=True, pure=True)
     def compute(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         for name, metric in self._metrics.items():

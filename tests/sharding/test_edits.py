@@ -93,6 +93,7 @@ def test_an_edit_of_gradients_counts(backend, where):
     [
         ("on pre_optimizer_step", "before"),
         ("before optimizer_step", "before"),
+        ("on post_backward", "before"),
         ("after optimizer_step", "after"),
         ("after step", "after"),
         ("on on_metrics", "after"),
@@ -203,3 +204,41 @@ def test_an_edit_by_a_handler_that_then_removes_itself_counts(backend):
         return trainer
 
     assert_same(run(backend), run("ddp"))
+
+
+@each(["zero1", "zero3", "oss", "sddp"])
+@pytest.mark.parametrize("edit", [shrink, assign])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("by", ["hook", "wrapper"])
+def test_an_edit_right_around_the_optimizer_counts(backend, edit, when, by):
+    trainer = build(backend)
+    (optimizer,) = trainer.optimizers
+    if by == "wrapper":
+        attach(trainer, f"{when} optimizer_step", edit)
+    elif when == "after":
+        optimizer.register_step_post_hook(lambda *_: edit(trainer.model))
+    else:
+        optimizer.register_step_pre_hook(lambda *_: shrink(trainer.model))
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(**{when: shrink}))
+
+
+@each(["zero1", "zero3"])
+@pytest.mark.parametrize("where", ["on pre_optimizer_step", "before optimizer_step"])
+def test_an_edit_through_the_optimizers_groups_is_not_undone(backend, where):
+    def shrink_held(model):
+        for parameter in trainer.optimizers[0].param_groups[0]["params"]:
+            parameter.data.mul_(0.9)
+
+    attach(trainer := build(backend), where, shrink_held)
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(before=shrink))
+
+
+@each(["zero2"])
+@pytest.mark.parametrize("options", [{"pure": False}, {"fillers": True}, {"concern": int}])
+def test_only_a_handler_that_says_so_is_taken_not_to_edit(backend, options):
+    trainer = build(backend)
+    trainer.wrap("backward", lambda event, proceed: (proceed(), shrink(event.model)), **options)
+    trainer.fit(loader(18))
+    assert_same(trainer, expected(before=shrink))

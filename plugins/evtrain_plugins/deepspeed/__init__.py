@@ -115,7 +115,7 @@ class DeepSpeed(Pack):
         if self._open_ended is not None and event.last_step is not None:
             self._open_ended.total_num_steps, self._open_ended = event.last_step, None
 
-    @wrap("micro_batch", fillers=True)
+    @wrap("micro_batch", fillers=True, pure=True)
     def mark_boundary(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         if self._open_ended is not None:
             raise ConfigError(
@@ -125,7 +125,7 @@ class DeepSpeed(Pack):
         with self._layout.micro_batch(event.last):
             proceed()
 
-    @wrap("forward", fillers=True)
+    @wrap("forward", fillers=True, pure=True)
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         if self._dtypes is None:
             proceed()
@@ -138,7 +138,7 @@ class DeepSpeed(Pack):
             raise ConfigError(f"{self!r} cannot differentiate with create_graph. Use DDP().")
         self._layout.backward(event.loss, bool(event.retain_graph))
 
-    @replace("clip", fallback=True)
+    @replace("clip", fallback=True, on_shards=True)
     def clip(self, event: UpdateEvent) -> None:
         # The engine's own clipping knows only the 2-norm, and under offload misses edits.
         if self._clipping is not None:
@@ -152,7 +152,7 @@ class DeepSpeed(Pack):
 
     @wrap("optimizer_step", fillers=True, on_shards=True, innermost=True)
     def step_shards(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
-        self._layout.step_shards(proceed)
+        self._layout.step_shards(event.optimizer, proceed)
 
 
 class _EngineLossScale(Pack):
@@ -189,7 +189,7 @@ class _EngineLossScale(Pack):
             self._scalers[phase].raise_error_at_min_scale = False  # another pack's choice
         return self._scalers[phase]
 
-    @wrap("micro_batch", fillers=True)
+    @wrap("micro_batch", fillers=True, pure=True)
     def choose_scaler(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._owner.engine.optimizer.loss_scaler = self._scaler(event.phase)
         proceed()

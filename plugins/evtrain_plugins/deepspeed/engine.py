@@ -6,7 +6,7 @@ unused parameters mean what they do on one process, which they would not on the 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from deepspeed.runtime.config import DeepSpeedConfigError
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from evtrain import ConfigError, Layout, Trainer
 from evtrain.casting import under_autocast
@@ -35,6 +36,9 @@ class EngineLayout(ShardedLayout):
         self._linear = F.linear
         self._dirty = self._mid_pass = False
         self._engines_arrivals = 0
+        self.expects_edits = False
+        self._unedited: dict[str, Tensor] = {}
+        self._hooked = self.world.any(any(map(_has_hooks, self.optimizers)))
         self._members: set[str] = set()
         entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
@@ -88,14 +92,24 @@ class EngineLayout(ShardedLayout):
         self.stray_gradient = self.arrivals() != self._engines_arrivals
         return super().agree_usage()
 
-    def step_shards(self, step: Callable[[], Any]) -> None:
-        """Wrappers of the step work on the model's own tensors, and the optimizer on copies."""
-        if not self.exposing:
+    def step_shards(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+        """Wrappers and hooks work on the model's own tensors, and the optimizer on copies."""
+        if not (self.exposing or self._hooked):
             step()
             return
         self.collect_gradients()
         self.adopt_edits()
-        step()
+        self.expect_edits(True)
+        with ExitStack() as hooks:
+            if self._hooked:
+                last = optimizer.register_step_pre_hook(lambda *_: self.adopt_edits())
+                first = optimizer.register_step_post_hook(lambda *_: self.publish())
+                ordered: Any = optimizer._optimizer_step_post_hooks
+                ordered.move_to_end(first.id, last=False)
+                hooks.callback(last.remove)
+                hooks.callback(first.remove)
+            step()
+        self.adopt_edits()
         self.publish()
         self.expose_gradients()
 
@@ -105,6 +119,7 @@ class EngineLayout(ShardedLayout):
             self.adopt_edits()
         ShardedLayout.drop_gradients(self)
         self.engine.step()
+        self.note_weights()
         self._dirty = False
 
     def drop_gradients(self) -> None:
@@ -117,11 +132,26 @@ class EngineLayout(ShardedLayout):
     def drop_hidden_gradients(self) -> None:
         """What the engine does on an overflow, less the collectives."""
 
-    def take_edit(self, name: str, piece: Tensor) -> None:
-        """Bring into the master copy those entries of the model's own weight that were changed."""
-        master = self.shards()[name].weight
-        piece = piece.to(master.device)
-        master.copy_(torch.where(piece != master.to(piece.dtype), piece, master))
+    def own_pieces(self) -> dict[str, Tensor]:
+        """This rank's part of the model's own weights, where the shard is a copy of it."""
+        return {}
+
+    def expect_edits(self, expected: bool) -> None:
+        self.expects_edits = expected
+        self.note_weights()
+
+    def note_weights(self) -> None:
+        """Handlers may change the model or the master copy. Only this tells which they have."""
+        pieces = self.own_pieces() if self.expects_edits else {}
+        self._unedited = {name: piece.clone() for name, piece in pieces.items()}
+
+    def take_edits(self) -> None:
+        """Bring into the master copy those entries of the model's weights that were changed."""
+        for name, piece in self.own_pieces().items():
+            master, before = self.shards()[name].weight, self._unedited.get(name)
+            changed = piece != (master.to(piece) if before is None else before)
+            master.copy_(torch.where(changed.to(master.device), piece.to(master.device), master))
+        self.note_weights()
 
     def stand_in(self, name: str, start: int, weight: Tensor) -> Shard:
         parameter = self.parameters[name]
@@ -142,6 +172,7 @@ class EngineLayout(ShardedLayout):
     def _start(self) -> dict[str, Shard]:
         # A parameter that was trained once stays a member, and so keeps its optimizer state.
         self._members |= self._trainable()
+        self._unedited = {}
         members = [p for name, p in self.parameters.items() if name in self._members]
         flags = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
         self.model.requires_grad_(False)
@@ -162,3 +193,7 @@ class EngineLayout(ShardedLayout):
         # whatever `scale_wrt_gas` says. Each loss has its share of the window already.
         self.engine._backward_prologue_per_tensor = lambda gradient: gradient
         return self.locate()
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -1,6 +1,7 @@
 """Where each ZeRO stage keeps weights and gradients, in the engine's private parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -92,13 +93,17 @@ class FlatPartitions(EngineLayout):
             zero._offload_partition_only_param_ids = set()
             zero._offload_unpublished_param_ids = set()
 
+    def own_pieces(self) -> dict[str, Tensor]:
+        shards = self.shards()
+        return {name: shards[name].cut(self.parameters[name].detach()) for name in self._offsets}
+
     def adopt_edits(self) -> None:
         super().adopt_edits()
-        for name in self._offsets:
-            self.take_edit(name, self.shards()[name].cut(self.parameters[name].detach()))
+        self.take_edits()
 
     def publish(self) -> None:
         self.engine.optimizer.update_lp_params()
+        self.note_weights()
 
     whole_weight = Layout.whole_weight
 
@@ -147,26 +152,44 @@ class PartitionedParameters(EngineLayout):
         self._versions = {name: self.parameters[name]._version for name in self.names}
         return shards
 
+    def own_pieces(self) -> dict[str, Tensor]:
+        """Those of the small parameters, which stay gathered."""
+        whole = {name: self.parameters[name].detach() for name in self.names}
+        return {name: self.shards()[name].cut(p) for name, p in whole.items() if p.numel()}
+
+    def expect_edits(self, expected: bool) -> None:
+        if expected:
+            self._gather_small_parameters()
+        super().expect_edits(expected)
+
+    def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        with self._edits_kept():
+            return super().call(fn, batch)
+
+    def backward(self, loss: Tensor, retain_graph: bool) -> None:
+        with self._edits_kept():
+            super().backward(loss, retain_graph)
+
     def adopt_edits(self) -> None:
+        self.take_edits()
         for name, shard in self.shards().items():
             parameter: Any = self.parameters[name]
-            edited, self._versions[name] = (
-                parameter._version != self._versions[name],
-                parameter._version,
-            )
-            if parameter.numel():  # a small one, which stays gathered
-                piece = shard.cut(parameter.detach())
-                self.take_edit(name, piece)
-                parameter.ds_tensor[: len(piece)].copy_(piece)
-            elif edited and parameter.ds_numel:
+            before, self._versions[name] = self._versions[name], parameter._version
+            if parameter.numel():
+                parameter.ds_tensor[: len(shard.weight)].copy_(shard.weight)
+            elif parameter._version != before and parameter.ds_numel:
                 raise ConfigError(
                     f"{name} was changed in place, but under {self.lockstep} it is empty between "
                     "passes. Change trainer.layout.shards()[name].weight, and call publish()."
                 )
 
-    def expose_gradients(self) -> None:
-        self._gather_small_parameters()  # which the backward pass has let go of
-        super().expose_gradients()
+    @contextmanager
+    def _edits_kept(self) -> Iterator[None]:
+        """A pass may let go of the small parameters, and of any edit with them."""
+        if self.expects_edits:
+            self.adopt_edits()
+        yield
+        self.expect_edits(self.expects_edits)
 
     def reduced_gradient(self, name: str) -> Tensor:
         zero = self.engine.optimizer
@@ -191,6 +214,7 @@ class PartitionedParameters(EngineLayout):
             zero._reassign_or_swap_out_partitioned_parameters(group)
         zero.invalidate_secondary_tensor()
         self._gather_small_parameters()
+        self.note_weights()
         self._finish_writing()
 
     def step(self) -> None:

@@ -53,7 +53,13 @@ class _SpreadsUpdates(Pack):
     def broadcast_weights(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         if event.last:
+            event.trainer.layout.adopt_edits()
             event.trainer.layout.publish()
+
+    @wrap("optimizer_step", fillers=True, on_shards=True, innermost=True)
+    def adopt_edits(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        event.trainer.layout.adopt_edits()
+        proceed()
 
 
 class OSS(_SpreadsUpdates):
@@ -79,7 +85,7 @@ class ShardedDDP(_SpreadsUpdates):
         self._layout = ShardedDDPLayout(event.trainer)
         return self._layout
 
-    @wrap("micro_batch", fillers=True)
+    @wrap("micro_batch", fillers=True, pure=True)
     def reduce_last(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._layout.reducing = event.last
         proceed()

@@ -38,7 +38,7 @@ class Fused(Pack):
         if not stepper.step(event.gradients.divisor):
             event.step_optimizer()
 
-    @replace("backward", fallback=True)
+    @replace("backward", fallback=True, on_shards=True)
     def backward(self, event: BackwardEvent) -> None:
         """The call that `loss.backward()` ends in, without its sorting of arguments."""
         loss, retain, create = event.loss, event.retain_graph, event.create_graph
