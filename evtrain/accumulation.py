@@ -143,6 +143,15 @@ class Accumulation:
         if self._slots and self._world.size > 1:
             share_buffers(self._slots, self._world, self._step.window.leader)
 
+    def drop(self) -> None:
+        """After an agreed veto, leave the model as handlers find it between windows."""
+        layout = self._runtime.layout
+        edits = self._step.window.needs & (needs.WEIGHT_EDITS | needs.WINDOW_WEIGHT_EDITS)
+        if edits:
+            layout.adopt_edits()
+        self.undo()
+        layout.expect_edits(bool(edits))
+
     def undo(self) -> None:
         """Drop the gradients, and put the buffers back. It runs no collective."""
         self._runtime.layout.drop_gradients()

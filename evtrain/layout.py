@@ -160,7 +160,7 @@ class Layout:
         """Keep these pieces, by name, in step with the shards whenever those are divided anew."""
 
     def expect_edits(self, expected: bool) -> None:
-        """A window begins, and all ranks are told whether its handlers may change weights."""
+        """All ranks are told together whether handlers may change weights from here on."""
 
     def adopt_edits(self) -> None:
         """Take changes made to the model's own parameters into the shards, if those are copies."""

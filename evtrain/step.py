@@ -77,6 +77,7 @@ class Step:
         update = self.new_update()
         event.reason = self.accumulation(update) or self._judge(update)
         if event.reason:
+            self.accumulation.drop()
             return
         self.clip(update, late=len(phase.optimizers) == 1)
         self._apply(update)

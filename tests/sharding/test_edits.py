@@ -242,3 +242,18 @@ def test_only_a_handler_that_says_so_is_taken_not_to_edit(backend, options):
     trainer.wrap("backward", lambda event, proceed: (proceed(), shrink(event.model)), **options)
     trainer.fit(loader(18))
     assert_same(trainer, expected(before=shrink))
+
+
+@each(["fsdp", "zero1", "zero3"])
+@pytest.mark.ranks(1, 2)
+@pytest.mark.isolated
+@pytest.mark.parametrize("vetoed", ["pre_backward", "pre_optimizer_step"])
+@pytest.mark.parametrize("where", ["before micro_batch", "after step", "on on_skip"])
+def test_an_edit_in_a_vetoed_window_counts(backend, vetoed, where):
+    def run(name):
+        attach(trainer := build(name), where, shrink)
+        trainer.veto(vetoed, lambda event: event.step == 1)
+        trainer.fit(loader(18))
+        return trainer
+
+    assert_same(run(backend), run("ddp"))
