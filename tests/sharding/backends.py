@@ -90,7 +90,7 @@ def cuda_stand_ins():
         mock.patch.object(torch.cuda, "current_stream", return_value=stream),
         mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),
         mock.patch.object(torch.cuda, "synchronize"),
-        mock.patch.object(torch.Tensor, "record_stream"),
+        mock.patch.object(torch.Tensor, "record_stream", lambda self, stream: self),
         mock.patch.object(torch.Tensor, "cuda", lambda self, *_: self),
     ):
         yield

@@ -385,3 +385,16 @@ def test_a_last_window_of_one_whole_batch_a_rank_has_its_full_weight(backend):
     trainer = under(backend, optimizer=sgd, accumulate=2)
     trainer.fit(loader(18))
     assert_same(trainer, plain_loop(Net(), loader(18), window=4, optimizer=sgd))
+
+
+@two_ranks
+@each(["fsdp", "zero3", "fairscale-fsdp"])
+def test_a_block_that_is_never_called_does_no_harm(backend):
+    def build():
+        model = Net()
+        model.forward = lambda x: model.head(model.blocks[1](model.first(x)))
+        return model
+
+    trainer = under(backend, build())
+    trainer.fit(loader(12))
+    assert_same(trainer, plain_loop(build(), loader(12), window=2))

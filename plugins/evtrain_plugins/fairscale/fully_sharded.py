@@ -96,6 +96,10 @@ class FullyShardedLayout(ShardedLayout):
         return shards
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        if self.root._is_root is None:
+            # Root first. A unit that waited for its own first call would fail in a pass without it.
+            for unit in reversed(self._units):
+                unit._lazy_init()
         self._gathered = True
         if torch.is_grad_enabled():
             self._set_gradients_aside()
