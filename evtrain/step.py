@@ -116,11 +116,10 @@ class Step:
 
     def clip(self, update: UpdateEvent, late: bool = False) -> None:
         gradients = update.gradients
-        if edits := self.window.needs & needs.CLIP_EDITS:
+        if self.window.needs & needs.CLIP_EDITS:
             gradients.allow_edits()
         self.plan.run[signals.clip](update)
-        if edits:
-            gradients.end_edits()
+        gradients.end_edits()
         if not late:
             gradients.divide()
         self._log_norm(gradients)

@@ -1,6 +1,7 @@
 """A run's folder: checkpoints named by their number and step, such as 0012-step-6000."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from evtrain.checkpoint import manifest
@@ -26,12 +27,11 @@ def saved_in(run: Folder) -> list[Saved]:
         return sorted(Saved(int(match[1]), int(match[2])) for match in matches)
 
 
-def finished_in(run: Folder) -> list[Saved]:
-    """The same, less those whose save or removal was broken off."""
-    return [saved for saved in saved_in(run) if not manifest.is_unfinished(run / str(saved))]
+def finished_in(run: Folder) -> Iterator[Saved]:
+    """Newest first, less those whose save or removal was broken off. Each costs a listing."""
+    return (s for s in reversed(saved_in(run)) if not manifest.is_unfinished(run / str(s)))
 
 
 def find(folder: Folder) -> Folder:
     """The folder itself, or the newest finished checkpoint in it, if it is a run's."""
-    finished = finished_in(folder)
-    return folder / str(finished[-1]) if finished else folder
+    return next((folder / str(saved) for saved in finished_in(folder)), folder)

@@ -181,8 +181,8 @@ class Checkpoint(Pack):
         return max((saved.number for saved in saved_in(self._run)), default=0) + 1
 
     def _load_newest(self, trainer: Trainer) -> None:
-        candidates, first_fault = self._on_rank_zero(trainer, partial(finished_in, self._run)), None
-        for saved in reversed(candidates):
+        first_fault = None
+        for saved in self._on_rank_zero(trainer, lambda: list(finished_in(self._run))):
             try:
                 folder = self._run / str(saved)
                 keep = self._keep_schedule and self._on_rank_zero(
