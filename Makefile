@@ -4,13 +4,19 @@ BIN := .venv/bin
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TWO_RANKS := --nproc-per-node 2 --master-addr 127.0.0.1
 
-.PHONY: demo test soak lint bench bench-all gpu-check offline-deps
+.PHONY: demo test test-newest test-oldest soak lint bench bench-all gpu-check offline-deps
 
 demo: .venv/runtime
 	$(BIN)/evtrain demo $(ARGS)
 
 test: .venv/development
 	$(BIN)/pytest -q $(ARGS)
+
+test-newest: .venv-newest/development
+	.venv-newest/bin/pytest -q $(ARGS)
+
+test-oldest: .venv-oldest/development
+	.venv-oldest/bin/pytest -q $(ARGS)
 
 soak: .venv/development
 	$(BIN)/pytest -q -m soak $(ARGS)
@@ -49,4 +55,14 @@ offline-deps: .venv/development
 
 .venv/benchmarks: .venv/development
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
+	touch $@
+
+# These take several GB. Delete .venv-newest to look for a newer torch.
+.venv-newest/development: TORCH := torch
+.venv-oldest/development: TORCH := "torch==2.11.*"
+.venv-newest/development .venv-oldest/development: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q uv
+	$(@D)/bin/uv pip install -q --python $(@D) --upgrade-package torch $(TORCH)
+	$(@D)/bin/uv pip install -q --python $(@D) -e ".[dev]"
 	touch $@

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ os.environ.update(
     NVIDIA_TF32_OVERRIDE="0",
 )
 torch.set_num_threads(1)
+# A shell starts background jobs with SIGINT ignored, and Python then raises no KeyboardInterrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 _pools = {}
 _short_of_gpus = []
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor import Shard as Rows
-from torch.distributed.tensor import distribute_tensor
 
 from evtrain import ConfigError, Layout, Pack, Trainer, replace, wrap
 from evtrain.concerns import Sharding
@@ -73,8 +73,7 @@ class FSDP(Pack):
 
     @wrap("backward", fillers=True, on_shards=True)
     def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        proceed()
-        self._layout.reduce_leftovers()
+        self._layout.backward(proceed)
 
 
 class _DataWatch:
@@ -140,6 +139,10 @@ class FSDPLayout(ShardedLayout):
                 fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
         self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         self._awaiting_backward = False
+        # During a backward pass: the gathered parameters of the blocks that it has called again.
+        self._recomputed: set[Tensor] | None = None
+        for block in blocks:
+            block.register_forward_pre_hook(self._note_recomputation)
         self.watch_calls(blocks)
         self.track()
         self.bind(self.reshard())
@@ -172,9 +175,21 @@ class FSDPLayout(ShardedLayout):
                 # Only a backward pass would do it, and the copies would go stale.
                 self.publish()
 
-    def reduce_leftovers(self) -> None:
-        """Under reentrant checkpointing, torch forgets the gradients of a block's second call."""
-        self._units[0]._get_fsdp_state()._root_post_backward_final_callback()
+    def backward(self, run: Callable[[], Any]) -> None:
+        """Under reentrant checkpointing, torch leaves a block's second call unreduced."""
+        self._recomputed = recomputed = set()
+        try:
+            run()
+        finally:
+            self._recomputed = None
+        if any(parameter.grad is not None for parameter in recomputed):
+            # Any backward pass through the root ends by reducing what is left in every block.
+            self.root(torch.zeros((), device=self.device, requires_grad=True).clone).backward()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_recomputation(self, block: nn.Module, inputs: Any) -> None:
+        if self._recomputed is not None:
+            self._recomputed.update(p for p in block.parameters() if not isinstance(p, DTensor))
 
     def adopt_edits(self) -> None:
         self._weights_watch.check()
