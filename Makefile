@@ -25,6 +25,7 @@ lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
 
 bench: .venv/benchmarks
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -12,8 +12,8 @@ from torch import nn
 
 import evtrain
 from benchmarks.timing import interleaved
-from evtrain.demo import GPT, next_byte_loss
-from evtrain.layout import local
+from evtrain.cli.demo import GPT, next_byte_loss
+from evtrain.torch_internals import local
 from evtrain_plugins import ClipNorm, DeepSpeed
 from evtrain_plugins.deepspeed import library
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from evtrain.demo import GPT
+from evtrain.cli.demo import GPT
 
 
 @dataclass

@@ -1,22 +1,22 @@
 """A PyTorch trainer whose loop emits named signals on a bus."""
 
 from evtrain import concerns, events, signals
-from evtrain.bus import Handle, Signal, Stage, on, replace, veto, wrap
+from evtrain.bus import Handle, Signal, Stage, VetoIf, on, replace, veto, wrap
 from evtrain.checkpoint.values import ByShard
-from evtrain.checks import needs_closure
 from evtrain.data.batches import map_tensors
 from evtrain.data.marks import per_rank, split
+from evtrain.distributed.launch import launch
+from evtrain.distributed.world import World, world
 from evtrain.errors import CheckpointError, ConfigError, NonFiniteError, Terminated
-from evtrain.evaluation import plain_call
 from evtrain.events import Event
-from evtrain.launching import launch
-from evtrain.layout import Layout
-from evtrain.packs import DEFAULT_PACKS, Bundle, Pack
-from evtrain.phases import every
-from evtrain.ranks import World, world
-from evtrain.schedules import on_metric, per_epoch
+from evtrain.loop.evaluation import plain_call
+from evtrain.loop.phases import every
+from evtrain.loop.schedules import on_metric, per_epoch
+from evtrain.parallel.layout import Layout
+from evtrain.parallel.optimizers import needs_closure
 from evtrain.trace import Trace
-from evtrain.trainer import Trainer
+from evtrain.trainer.packs import DEFAULT_PACKS, Bundle, Pack
+from evtrain.trainer.trainer import Trainer
 
 __all__ = [
     "DEFAULT_PACKS",
@@ -34,6 +34,7 @@ __all__ = [
     "Terminated",
     "Trace",
     "Trainer",
+    "VetoIf",
     "World",
     "concerns",
     "events",

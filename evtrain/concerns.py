@@ -58,6 +58,13 @@ class Sharding:
 
 
 @dataclass(frozen=True)
+class ModelParallel:
+    """Each run of `size` ranks shares one copy of the model, and gets the same batches."""
+
+    size: int
+
+
+@dataclass(frozen=True)
 class Resumable:
     """The run may be resumed at any step, so a stream's random draws must be repeatable."""
 
@@ -67,3 +74,10 @@ class BatchReading:
     """`reader(loader)` gives a quicker function from indices to the same batch, or None."""
 
     reader: Callable[[Any], Callable[[Any], Any] | None] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class UpdateKernel:
+    """`obstacle(optimizer)` says why its update cannot be skipped on the device, or is None."""
+
+    obstacle: Callable[[Any], str | None] = field(repr=False)

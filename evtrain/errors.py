@@ -1,4 +1,4 @@
-"""The errors that evtrain raises on purpose."""
+"""The errors that evtrain raises on purpose, and the wording of its messages."""
 
 import difflib
 import importlib.util
@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from numbers import Real
+from typing import Any
 
 
 class ConfigError(ValueError):
@@ -31,6 +32,13 @@ class Terminated(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(143)
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelt out, so that a terminal does not obey them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> ConfigError:
@@ -66,6 +74,21 @@ def unfit_signature(function: Callable[..., object], *arguments: str) -> inspect
     except TypeError:
         return signature
     return None
+
+
+def check_function(name: str, function: Any, *parameters: str) -> None:
+    """Refuse what cannot be called as `name(*parameters)`."""
+    usage = f"{name} must be a function of ({', '.join(parameters)})"
+    # nn.MSELoss() and F.cross_entropy would take the two arguments, and fail obscurely.
+    is_criterion = getattr(function, "__module__", None) in (
+        "torch.nn.modules.loss",
+        "torch.nn.functional",
+    )
+    if not callable(function) or is_criterion:
+        example = " For example: lambda model, batch: criterion(model(batch[0]), batch[1])."
+        raise ConfigError(f"{usage}, not {function!r}.{example if is_criterion else ''}")
+    if (signature := unfit_signature(function, *parameters)) is not None:
+        raise ConfigError(f"{usage}, but it takes {signature}.")
 
 
 def require_extra(module: str, extra: str) -> None:

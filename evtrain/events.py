@@ -1,35 +1,31 @@
 """What handlers receive. Fields are fixed, so a misspelt one is an error."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.bus import BaseEvent
-from evtrain.metrics import LazyMeans, Samples
-
-if TYPE_CHECKING:
-    from evtrain.data.feed import Feed
-    from evtrain.gradients import Gradients
-    from evtrain.layout import Layout
-    from evtrain.trainer import Trainer
-
-LossFunction = Callable[[Any, Any], Any]
+from evtrain.data.feed import Feed
+from evtrain.parallel.gradients import Gradients
+from evtrain.parallel.layout import Layout
+from evtrain.parallel.layout import LossFunction as LossFunction
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Event(BaseEvent):
     """The base of all events, yours too. `step` and `epoch` count those finished before it."""
 
-    trainer: "Trainer"
+    trainer: Any  # the Trainer, which is built on events and so cannot be named here
     step: int
     epoch: int
 
     @property
     def model(self) -> nn.Module:
-        return self.trainer.model
+        model: nn.Module = self.trainer.model
+        return model
 
     @property
     def count(self) -> int:
@@ -39,14 +35,14 @@ class Event(BaseEvent):
         return f"step {self.step}, on rank {self.trainer.world.rank}"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class PrepareEvent(Event):
-    """The model is placed and wrapped. The stage's result is the `layout`."""
+    """A stage in preparing the model, which changes it in place. The last gives the `layout`."""
 
-    layout: "Layout | None" = None
+    layout: Layout | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class InitializeEvent(Event):
     """A `module` from the meta device, by `name`, after its children.
 
@@ -58,7 +54,7 @@ class InitializeEvent(Event):
     tensors: dict[str, Tensor]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class FitEvent(Event):
     """A call of `fit`, with its limits. `steps_per_epoch` is None for data without a length."""
 
@@ -78,7 +74,7 @@ class FitEvent(Event):
         return min(limits, default=None)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class EpochEvent(Event):
     """The start or the end of an epoch. Filters count epochs."""
 
@@ -87,17 +83,20 @@ class EpochEvent(Event):
         return self.epoch + 1
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class FetchEvent(Event):
     """The wait for data. The stage's result is `batches`: `wanted` of them, or fewer at the end."""
 
     wanted: int
     training: bool
-    _feed: "Feed"
     batches: list[Any] | None = None
+    # For the default handler. With `look_ahead`, it may also find the `following` batch.
+    feed: Feed
+    look_ahead: bool = False
+    following: Any = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class StepEvent(Event):
     """A window: this rank's `batches`, and the total `weight` over all ranks.
 
@@ -105,18 +104,25 @@ class StepEvent(Event):
     once for each `phase`, may set `pieces` to have each batch cut into so many.
     """
 
-    batches: list[Any]
     weight: float
-    _samples: dict[str, Samples]
     reason: str | None = None
     phase: str | None = None
     pieces: int = 1
+    # A handler that has seen the batches may have changed them, after one was copied ahead.
+    batches_seen: bool = False
+    _batches: list[Any]
+    _metrics: Callable[[], Mapping[str, float]]
+
+    @property
+    def batches(self) -> list[Any]:
+        self.batches_seen = True
+        return self._batches
 
     @property
     def last_phase(self) -> bool:
         """Whether no other phase follows `phase` in this window."""
         phases = self.trainer.phases
-        return (
+        return bool(
             len(phases) == 1
             or self.phase == [p for p in phases if not self.count % p.every][-1].name
         )
@@ -124,10 +130,10 @@ class StepEvent(Event):
     @property
     def metrics(self) -> Mapping[str, float]:
         """This rank's values so far. Reading one waits for the device, but for no other rank."""
-        return LazyMeans(self._samples)
+        return self._metrics()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class BatchEvent(Event):
     """One batch on its way through `fn(model, batch)`, which gives `output`.
 
@@ -171,7 +177,7 @@ class BatchEvent(Event):
         return Event.where(self) + (filler if self.filler else "")
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class BackwardEvent(Event):
     """`loss` is what to differentiate: it already holds the batch's share and the loss scale."""
 
@@ -184,18 +190,20 @@ class BackwardEvent(Event):
     phase: str | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class UpdateEvent(Event):
     """The window's gradients, on their way into `optimizer`.
 
     `closure()` evaluates the window again, leaves its gradients, and returns its loss.
     """
 
-    gradients: "Gradients"
+    gradients: Gradients
     optimizer: Optimizer
     optimizers: list[Optimizer]
     closure: Callable[[], Tensor]
     phase: str | None
+    _add_answer: Callable[[Any, Any], None]
+    _default_step: Callable[["UpdateEvent"], None]
 
     @property
     def last(self) -> bool:
@@ -205,11 +213,20 @@ class UpdateEvent(Event):
     @property
     def grad_norm(self) -> float:
         """The global 2-norm before clipping. It is safe to read on one rank alone."""
-        return self.gradients.value()
+        return self.gradients.reading().read()
+
+    @property
+    def norm(self) -> Tensor:
+        """`grad_norm` as a tensor on the device, for a guard that does not make the host wait."""
+        return self.gradients.reading().tensor
+
+    def collects(self, verdict: object, guard: Any) -> bool:
+        self._add_answer(verdict, guard)
+        return True
 
     def step_optimizer(self) -> None:
         """What the `optimizer_step` stage does by default, for a replacement to fall back on."""
-        self.trainer._runtime.step.step_optimizer(self)
+        self._default_step(self)
 
     def grad(self, name: str) -> Tensor | None:
         """A copy of a parameter's whole gradient. Call it on all ranks together."""
@@ -220,7 +237,7 @@ class UpdateEvent(Event):
         self.gradients.write(name, value)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class NormEvent(Event):
     """The stage's result is `norm`, the global gradient norm of order `norm_type`."""
 
@@ -228,7 +245,7 @@ class NormEvent(Event):
     norm: Tensor | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class EvalEvent(Event):
     """A pass over data without gradients. `metrics` is filled at its end, unless `predicting`.
 
@@ -244,7 +261,7 @@ class EvalEvent(Event):
         return self.step
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class MetricsEvent(Event):
     """Means by name over all ranks, after `step` windows."""
 
@@ -265,12 +282,12 @@ class MetricsEvent(Event):
         if self.step % every:
             return None
         recent = {name: value for name, value in self.metrics.items() if self._ages[name] < every}
-        return type(self)(self.trainer, self.step, self.epoch, recent) if recent else None
+        return replace(self, metrics=recent, _ages=None) if recent else None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class TurnEvent(Event):
-    """A moment with no window or validation under way. Filters count finished steps."""
+    """The handlers' turn, with no window or validation under way. Filters count finished steps."""
 
     in_fit: bool
 
@@ -287,7 +304,7 @@ class CheckpointValues(dict[Any, Any]):
         self.per_rank: dict[Any, Any] = {}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class CheckpointEvent(Event):
     """A checkpoint at `path`, being saved or loaded. `metrics` are noted in its manifest."""
 
@@ -302,7 +319,7 @@ class CheckpointEvent(Event):
         return self.step
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class ExceptionEvent(Event):
     """An error is on its way out of the trainer. Other ranks may be gone: run no collective."""
 

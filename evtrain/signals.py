@@ -21,6 +21,10 @@ from evtrain.events import (
     UpdateEvent,
 )
 
+convert = Stage("convert", PrepareEvent)
+parallelize = Stage("parallelize", PrepareEvent)
+recompute = Stage("recompute", PrepareEvent)
+compile = Stage("compile", PrepareEvent)
 prepare = Stage("prepare", PrepareEvent, result="layout")
 initialize = Stage("initialize", InitializeEvent, depth=1)
 pre_train = Signal("pre_train", TurnEvent)

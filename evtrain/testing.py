@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from evtrain.bus import on, veto
-from evtrain.checkpoint.saving import stateful_packs
 from evtrain.checkpoint.values import ByShard
+from evtrain.distributed.launch import launch
+from evtrain.distributed.randomness import random_state_kept, seed_all
+from evtrain.distributed.world import world
 from evtrain.errors import ConfigError, require_count
 from evtrain.events import BatchEvent, LossFunction, MetricsEvent, UpdateEvent
-from evtrain.launching import launch
-from evtrain.packs import Pack
-from evtrain.randomness import random_state_kept, seed_all
-from evtrain.ranks import world
-from evtrain.trainer import Trainer
+from evtrain.loop.persistence import stateful_packs
+from evtrain.trainer.packs import Pack
+from evtrain.trainer.trainer import Trainer
 
 Outcome = dict[str, Any]
 _BATCH_SIZE = 3

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 import evtrain
-from evtrain.demo import GPT, loaders, next_byte_loss, read_text
+from evtrain.cli.demo import GPT, loaders, next_byte_loss, read_text
 from evtrain_plugins import Checkpoint, ClipNorm
 
 WINDOW, SAVE_EVERY = 2, 4

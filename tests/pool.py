@@ -37,9 +37,6 @@ def _serve(connection, environment):
     import evtrain
 
     torch.set_num_threads(1)
-    if environment["WORLD_SIZE"] == "4":
-        # These ranks talk as if they were on several machines.
-        importlib.import_module("evtrain.neighbours").MOST_RANKS = 0
     evtrain.world()
     while job := connection.recv():
         module, name, arguments = job

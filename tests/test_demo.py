@@ -3,7 +3,7 @@ import re
 import pytest
 
 from evtrain.cli import main
-from evtrain.demo import read_text
+from evtrain.cli.demo import read_text
 from tests.helpers import run_python
 from tests.sharding.backends import BACKENDS
 

@@ -7,7 +7,7 @@ import pytest
 
 import evtrain
 from evtrain import ConfigError
-from evtrain.launching import launch
+from evtrain.distributed.launch import launch
 from tests.helpers import Net, assert_same, loader, plain_loop, quiet, run_python
 
 
@@ -52,7 +52,7 @@ def test_a_ranks_error_is_raised_here_and_the_others_are_ended():
 def test_a_script_needs_no_main_guard_and_hears_of_a_killed_rank():
     script = """if True:
         import os
-        from evtrain.launching import launch
+        from evtrain.distributed.launch import launch
         print("once", flush=True)
         def die():
             print("in a rank")

@@ -63,7 +63,7 @@ line_trainer(loss=loss, packs=["progress"]).fit([rows(1)] * 5, [rows(1)])
 def test_launch_runs_what_a_cell_defines(run_cell):
     messages = run_cell("""
 import dataclasses, evtrain
-from evtrain.launching import launch
+from evtrain.distributed.launch import launch
 from tests.helpers import line_trainer, rows
 @dataclasses.dataclass
 class Result:

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 
@@ -8,15 +6,6 @@ from evtrain import ConfigError
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.device
-
-
-@pytest.mark.ranks(2, 3, 4)
-def test_a_sum_in_place_with_and_without_shared_memory(world_size):
-    world = evtrain.world()
-    flat = torch.arange(2**21 + 5, device=world.device) * (world.rank + 1)
-    world.sum_(flat)
-    assert torch.equal(flat.cpu(), torch.arange(2**21 + 5) * sum(range(world_size + 1)))
-    assert world.shares_memory == (world_size < 4 and sys.platform == "linux")
 
 
 @pytest.mark.ranks(1, 2, 3, 4)

@@ -1,6 +1,7 @@
 """Signals, stages and who handles them. Nothing here knows about torch."""
 
 from evtrain.bus.bus import Bus, Handle
+from evtrain.bus.dispatch import VetoIf
 from evtrain.bus.observer import Observer
 from evtrain.bus.plan import Plan
 from evtrain.bus.points import BaseEvent, Point, Signal, Stage
@@ -18,6 +19,7 @@ __all__ = [
     "Stage",
     "Subscription",
     "Verbs",
+    "VetoIf",
     "marked_handlers",
     "on",
     "replace",

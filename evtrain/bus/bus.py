@@ -71,9 +71,8 @@ class Bus:
     def observe(self, observer: Observer | None) -> None:
         """Compile `observer` into all plans from now on. None takes it out again."""
         self.observer, self._plan = observer, None
-        for point in self.points.values():
-            for subscription in self.subscriptions(point):
-                self._show_to_observer(subscription)
+        for subscription in self._all():
+            self._show_to_observer(subscription)
 
     def declare(self, *points: Point[Any]) -> None:
         for point in points:
@@ -128,6 +127,18 @@ class Bus:
         self._namespace.signal(subscription.point.name).disconnect(subscription)
         subscription.retire()
         self._plan = None
+
+    def state_dict(self) -> list[list[str]]:
+        """The handlers with `once=True` that have had their turn."""
+        return [[s.point.name, s.label] for s in self._all() if s.spent]
+
+    def load_state_dict(self, spent: list[list[str]]) -> None:
+        for each in self._all():
+            if each.options.get("once") is True and [each.point.name, each.label] in spent:
+                each.retire()
+
+    def _all(self) -> list[Subscription]:
+        return [each for point in self.points.values() for each in self.subscriptions(point)]
 
     def _show_to_observer(self, subscription: Subscription) -> None:
         observer = self.observer

@@ -1,6 +1,7 @@
 """Ordered subscriptions, turned into one callable per signal or stage."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,22 @@ from evtrain.bus.points import BaseEvent, Stage
 from evtrain.bus.subscription import Handler, Subscription
 
 _NOTE = "evtrain: raised in"
+
+
+@dataclass(slots=True)
+class VetoIf:
+    """A guard's answer that gives a reason for a `condition` which may still be on the device.
+
+    A `reason` that is a function is called once, and only if the condition holds.
+
+    >>> trainer.veto("pre_optimizer_step", lambda event: VetoIf(event.norm > 100, "a spike"))
+    """
+
+    condition: Any
+    reason: str | Callable[[], str]
+
+    def __bool__(self) -> bool:
+        return bool(self.condition)
 
 
 def nobody(event: object) -> None:
@@ -38,7 +55,9 @@ def listening(listeners: Sequence[Subscription]) -> Callable[[Any], None]:
 
 def reason_for(verdict: object, guard: Subscription) -> str:
     """A guard's veto in words."""
-    return verdict if isinstance(verdict, str) else f"vetoed by {guard.label}"
+    if isinstance(verdict, VetoIf):
+        verdict = verdict.reason() if callable(verdict.reason) else verdict.reason
+    return verdict if isinstance(verdict, str) and verdict else f"vetoed by {guard.label}"
 
 
 def guarding(guards: Sequence[Subscription]) -> Callable[[Any], str | None]:
@@ -48,7 +67,8 @@ def guarding(guards: Sequence[Subscription]) -> Callable[[Any], str | None]:
         reasons = None
         for guard in guards:
             try:
-                if verdict := guard.call(event):
+                verdict = guard.call(event)
+                if not event.collects(verdict, guard) and verdict:
                     reason = reason_for(verdict, guard)
                     reasons = reason if reasons is None else f"{reasons}; {reason}"
             except BaseException as error:

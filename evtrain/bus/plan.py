@@ -29,6 +29,8 @@ class Plan:
         self.emit: dict[Point[Any], Callable[[Any], None]] = {}
         self.judge: dict[Point[Any], Callable[[Any], str | None]] = {}
         self.run: dict[Point[Any], Callable[[Any], Any]] = {}
+        # Whatever the plan's user has worked out from it, which so lapses with the plan.
+        self.derived: Any = None
         self._running: dict[Point[Any], list[Subscription]] = {}
         self._aside: dict[Subscription, str] = {}
         for point, candidates in subscriptions.items():

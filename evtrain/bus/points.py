@@ -21,6 +21,10 @@ class BaseEvent:
         """What a handler filtered by `every=` receives, or None if it is not due."""
         return None if self.count % every else self
 
+    def collects(self, verdict: object, guard: Any) -> bool:
+        """Whether the event has taken a guard's answer, to read it later. If not, the bus does."""
+        return False
+
     def where(self) -> str:
         """When and where this happened, for the note on an error."""
         return f"occurrence {self.count}"

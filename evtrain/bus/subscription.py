@@ -29,15 +29,16 @@ class Options(TypedDict, total=False):
     fallback: bool
     on_shards: bool
     divides: bool
+    queued: bool
     innermost: bool
 
 
 _PLACED = {"name", "before", "after", "every", "once", "when", "concern"}
 _KEYWORDS: dict[Verb, set[str]] = {
-    "on": _PLACED | {"pure"},
+    "on": _PLACED,
     "veto": _PLACED | {"pure"},
-    "wrap": _PLACED | {"fillers", "pure", "on_shards", "innermost"},
-    "replace": {"name", "concern", "fallback", "on_shards", "divides"},
+    "wrap": _PLACED | {"fillers", "queued", "innermost"},
+    "replace": {"name", "concern", "fallback", "on_shards", "divides", "queued"},
     "default": set(),
 }
 

@@ -12,7 +12,7 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.errors import CheckpointError
 
 NAME = "evtrain-checkpoint.json"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 4 * 2**20
 # A save has a token of its own, so that it never writes over the files of the one before.
 DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.(json|safetensors)")
@@ -58,10 +58,10 @@ def read(folder: Folder) -> Manifest:
             document = json.loads(folder.read(NAME))
         except ValueError:
             raise damaged(folder, f"{NAME} is not JSON") from None
-        if document["version"] != VERSION:
+        if document["version"] not in (1, VERSION):
             raise CheckpointError(
                 f"{folder} has format version {document['version']!r}, and this evtrain reads "
-                f"version {VERSION}. Upgrade evtrain."
+                f"versions up to {VERSION}. Upgrade evtrain."
             )
         contents: Manifest = document["contents"]
         if document["crc32"] != _checksum(contents):
@@ -74,7 +74,7 @@ def read(folder: Folder) -> Manifest:
                 raise damaged(folder, f"{name} is missing")
             if sizes[name] != file["bytes"]:
                 raise damaged(folder, f"{name} has {sizes[name]} bytes, not {file['bytes']}")
-        return contents
+        return contents | {"version": document["version"]}
 
 
 def is_unfinished(folder: Folder) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a checkpoint: any run of any tensor, checked as it is read."""
+"""Reading a checkpoint: any region of any tensor, checked as it is read."""
 
 import contextlib
 import json
@@ -15,6 +15,8 @@ from evtrain.checkpoint import manifest
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.tensors import Entry, outline_of, read_tensor
 from evtrain.checkpoint.values import Decoder
+from evtrain.distributed.regions import Box, Region
+from evtrain.errors import CheckpointError
 
 
 class Reader:
@@ -25,7 +27,7 @@ class Reader:
         self.manifest = manifest.read(folder)
         self.ranks = range(len(self.manifest["ranks"]))
         self.documents: list[dict[str, Any]] = []
-        self._pieces: dict[str, list[tuple[int, Entry]]] = defaultdict(list)
+        self._pieces: dict[str, list[tuple[int, Entry, Region]]] = defaultdict(list)
         self._files: dict[int, Any] = {}
         self._stack = contextlib.ExitStack()
 
@@ -49,11 +51,25 @@ class Reader:
 
     def index(self, documents: Iterable[dict[str, Any]] | None = None) -> Self:
         self.documents = list(map(self.document, self.ranks) if documents is None else documents)
+        if self.manifest["version"] == 1:
+            _upgrade_version_1(self.documents)
         for rank, document in enumerate(self.documents):
             for key, entry in document["tensors"].items():
-                if "start" in entry:
-                    self._pieces[key].append((rank, entry))
+                if "boxes" in entry:
+                    boxes = tuple(Box(*map(tuple, box)) for box in entry["boxes"])
+                    self._pieces[key].append((rank, entry, Region(tuple(entry["view"]), boxes)))
         return self
+
+    @property
+    def common(self) -> dict[str, Any]:
+        """What was the same on all ranks, as JSON."""
+        common: dict[str, Any] = self.documents[0]["common"]
+        return common
+
+    def mismatch(
+        self, what: str, remedy: str, kind: type[CheckpointError] = CheckpointError
+    ) -> CheckpointError:
+        return kind(f"{self.folder} does not fit this run: {what}. {remedy}")
 
     def tensor(self, rank: int, key: str) -> Tensor:
         record = self.manifest["ranks"][rank]["tensors"]
@@ -68,33 +84,49 @@ class Reader:
         pieces = self._pieces[key]
         return outline_of(pieces[0][1]).dtype if pieces else torch.float32
 
-    def run(self, key: str, start: int, size: int) -> Tensor:
-        """`size` entries of a flattened tensor, from whichever ranks' pieces hold them."""
-        parts, reached = [], start
-        for rank, entry in sorted(self._pieces[key], key=lambda piece: piece[1]["start"]):
-            first, end = entry["start"], entry["start"] + math.prod(entry["shape"])
-            if first <= reached < min(end, start + size):
-                piece = self.tensor(rank, key).view(-1)
-                part = piece[reached - first : start + size - first]
-                # A view would keep the rest of the piece in memory.
-                parts.append(part if len(part) == len(piece) else part.clone())
-                reached += len(part)
-        if reached != start + size:
+    def piece(self, key: str, wanted: Region) -> Tensor:
+        """That region of a tensor, flat, from whichever ranks' pieces hold it."""
+        pieces, total, span = self._pieces[key], math.prod(wanted.view), wanted.span
+        if sum(region.numel for _, _, region in pieces) != total:
             raise manifest.damaged(self.folder, f"a part of {key} is missing")
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat(parts) if parts else torch.empty(0, dtype=self.dtype(key), device="cpu")
+        for rank, _, region in pieces:
+            if region == wanted:
+                return self.tensor(rank, key).view(-1)
+        # Only the pages that are written to take memory.
+        whole = torch.empty(total, dtype=self.dtype(key), device="cpu")
+        for rank, _, region in pieces:
+            if region.span.start < span.stop and span.start < region.span.stop:
+                region.paste(self.tensor(rank, key), whole)
+        piece = wanted.cut(whole)
+        return piece if len(piece) == total else piece.clone()
 
-    def decoder(
+    def decode(
         self,
-        rank: int,
-        sharded: Callable[[str, list[str]], Any],
+        value: Any,
+        rank: int = 0,
+        sharded: Callable[[str, list[str]], Any] = lambda prefix, names: None,
         device: torch.device | str = "cpu",
-    ) -> Callable[[Any], Any]:
-        return Decoder(lambda key: self.tensor(rank, key), sharded, device).decode
+    ) -> Any:
+        """A value from that rank's document. `sharded` reads what was a `ByShard`."""
+        return Decoder(lambda key: self.tensor(rank, key), sharded, device).decode(value)
 
     def _file(self, rank: int) -> Any:
         if rank not in self._files:
             name = self.manifest["ranks"][rank]["tensors"]["name"]
             self._files[rank] = self._stack.enter_context(self.folder.open(name))
         return self._files[rank]
+
+
+def _upgrade_version_1(documents: list[dict[str, Any]]) -> None:
+    """There, a piece is a run from `start`, and every rank is a data-parallel one."""
+    documents[0]["common"]["data_size"] = len(documents)
+    runs = defaultdict(list)
+    for document in documents:
+        for key, entry in document["tensors"].items():
+            if "start" in entry:
+                runs[key].append(entry)
+                entry["boxes"] = [[[entry["start"]], [math.prod(entry["shape"])]]]
+    for entries in runs.values():
+        total = sum(math.prod(entry["shape"]) for entry in entries)
+        for entry in entries:
+            entry["view"] = [total]

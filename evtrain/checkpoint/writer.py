@@ -6,7 +6,6 @@ import secrets
 import threading
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,21 +14,11 @@ from torch import Tensor
 
 from evtrain.checkpoint import manifest
 from evtrain.checkpoint.lock import Lock
+from evtrain.checkpoint.payload import Payload
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.tensors import Outline, write_tensors
+from evtrain.distributed.world import World
 from evtrain.errors import CheckpointError
-from evtrain.ranks import World
-
-
-@dataclass
-class Share:
-    """What this rank writes."""
-
-    summary: dict[str, Any]  # for the manifest
-    document: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    # For the tensors that are pieces of a larger one: where in it each begins.
-    starts: dict[str, int] = field(default_factory=dict)
 
 
 @functools.cache
@@ -52,24 +41,25 @@ class Writer:
         """Whether a background write has yet to be waited for."""
         return self._thread is not None
 
-    @property
-    def done(self) -> bool:
-        """Whether `wait` would return at once."""
-        return self._thread is None or not self._thread.is_alive()
+    def poll(self) -> None:
+        """Hear of a failed background write soon, and on all ranks at the same step."""
+        if self._world.any(self._thread is None or not self._thread.is_alive()):
+            self.wait()
 
     def write(
-        self, folder: Folder, share: Share, background: bool, then: Callable[[], None]
+        self, folder: Folder, payload: Payload, background: bool, then: Callable[[], None] | None
     ) -> None:
         """`then` runs on rank 0, once the checkpoint is whole."""
         self._group = _writers_group(self._world) if self._world.size > 1 else None
+        then = then or (lambda: None)
         if not background:
-            self._write(folder, share, then)
+            self._write(folder, payload, then)
             return
-        self._snapshot(share)
+        self._snapshot(payload)
 
         def work() -> None:
             try:
-                self._write(folder, share, then)
+                self._write(folder, payload, then)
             except BaseException as error:
                 self._error = error
 
@@ -84,21 +74,21 @@ class Writer:
         if error is not None:
             raise error
 
-    def _snapshot(self, share: Share) -> None:
+    def _snapshot(self, payload: Payload) -> None:
         """Copy into buffers that are kept, since fresh memory costs more than the copy."""
         buffers = {}
-        for key, tensor in share.tensors.items():
+        for key, tensor in payload.tensors.items():
             buffer = self._buffers.pop(key, None)
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
                 buffer = torch.empty(
                     tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
                 )
             buffers[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {tensor.device for tensor in share.tensors.values() if tensor.is_cuda}:
+        for device in {tensor.device for tensor in payload.tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
-        share.tensors = self._buffers = buffers
+        payload.tensors = self._buffers = buffers
 
-    def _write(self, folder: Folder, share: Share, then: Callable[[], None]) -> None:
+    def _write(self, folder: Folder, payload: Payload, then: Callable[[], None]) -> None:
         leads, locks = self._world.rank == 0, []
 
         def begin() -> str:
@@ -112,7 +102,7 @@ class Writer:
             _require_visible(folder, ranks)
             locks[0].check()
             committed = True
-            manifest.write(folder, {**share.summary, "ranks": ranks})
+            manifest.write(folder, {**payload.summary, "ranks": ranks})
             manifest.remove_data(folder, {file["name"] for rank in ranks for file in rank.values()})
             locks.pop().release()
             then()
@@ -121,7 +111,7 @@ class Writer:
         try:
             token = self._on_all(folder, begin if leads else None)[0]
             stem = f"rank-{self._world.rank}.{token}"
-            ranks = self._on_all(folder, lambda: _write_files(folder, stem, share))
+            ranks = self._on_all(folder, lambda: _write_files(folder, stem, payload))
             self._on_all(folder, commit if leads else None)
         finally:
             for lock in locks:
@@ -156,16 +146,16 @@ class Writer:
         return [result for result, _ in reports]
 
 
-def _write_files(folder: Folder, stem: str, share: Share) -> dict[str, Any]:
+def _write_files(folder: Folder, stem: str, payload: Payload) -> dict[str, Any]:
     folder.make()
     outlines = {
-        key: Outline(tensor.dtype, tuple(tensor.shape)) for key, tensor in share.tensors.items()
+        key: Outline(tensor.dtype, tuple(tensor.shape)) for key, tensor in payload.tensors.items()
     }
     with folder.writing(f"{stem}.safetensors") as file:
-        tensor_file, entries = write_tensors(file, outlines, share.tensors.__getitem__)
-    for key, start in share.starts.items():
-        entries[key]["start"] = start
-    text = json.dumps({**share.document, "tensors": entries}, allow_nan=False).encode()
+        tensor_file, entries = write_tensors(file, outlines, payload.tensors.__getitem__)
+    for key, region in payload.regions.items():
+        entries[key] |= {"view": region.view, "boxes": region.boxes}
+    text = json.dumps({**payload.document, "tensors": entries}, allow_nan=False).encode()
     with folder.writing(f"{stem}.json") as file:
         file.write(text)
     return {

@@ -1,7 +1,8 @@
-"""This rank's place in the data."""
+"""Loads this rank's batches, and saves and restores the data position."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,29 +10,36 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
-from evtrain.data.sources import Place, Source, samplers
+from evtrain.data.sources import Source, SourceState, samplers
 from evtrain.data.streams import Stream
+from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, RunMismatchError
-from evtrain.ranks import World
 
 _END = object()
+
+
+@dataclass
+class _Failure:
+    error: Exception
 
 
 class Feed:
     """Batches are looked at with `peek`, and used up only by `advance`, so an error loses none."""
 
-    def __init__(self, data: Iterable[Any], world: World, *, evaluating: bool = False) -> None:
+    def __init__(self, data: Iterable[Any], mesh: Mesh, *, evaluating: bool = False) -> None:
         self.given = data
-        self.source = _source(data, world, evaluating)
+        self.source = _source(data, mesh, evaluating)
         self.in_epoch = False
         self.finished = False
         self.passes = 0
         # Batches of this epoch that are used up: all ranks' if the data is shared, else our own.
         self.position = 0
         self._taken = 0  # our own, since the source was last opened
-        self._place: Place | None = None  # where to reopen it
+        self._reopen_at: SourceState | None = None  # where to reopen it
         self._batches: Iterator[Any] | None = None
         self._ahead: list[Any] = []
+        # What `look_ahead` has met, until `peek` asks for it: a batch, the end, or an error.
+        self._early: list[Any] = []
         self._drained = False
         self._reading = False
         self._left: int | None = None
@@ -73,7 +81,9 @@ class Feed:
         ahead = self._ahead
         # At the stated length, ask once more: the end is then known without another window.
         while not self._drained and (len(ahead) < count or self._left == 0):
-            batch = next(self._batches, _END)
+            batch = self._early.pop() if self._early else next(self._batches, _END)
+            if isinstance(batch, _Failure):
+                raise batch.error
             if batch is _END:
                 self._drained = True
             else:
@@ -82,6 +92,26 @@ class Feed:
                     self._left -= 1
         self._reading = False
         return ahead[:count]
+
+    def look_ahead(self, count: int) -> Any:
+        """After `peek(count)`, the batch that follows, if reading it now cannot change it.
+
+        Otherwise None. The feed behaves as if it had not looked.
+        """
+        source = self.source
+        if self._batches is None or self._drained or len(self._ahead) != count:
+            return None
+        if isinstance(source.data, list | tuple):
+            index = self.position + count * source.stride + source.first
+            return source.data[index] if index < len(source.data) else None
+        if not self._early and source.can_read_ahead():
+            self._reading = True
+            try:
+                self._early.append(next(self._batches, _END))
+            except Exception as error:  # it belongs to the next window
+                self._early.append(_Failure(error))
+            self._reading = False
+        return next((b for b in self._early if b is not _END and type(b) is not _Failure), None)
 
     def ends_within(self, count: int) -> bool:
         return self._drained and len(self._ahead) <= count
@@ -98,7 +128,7 @@ class Feed:
         if self._batches is not None and not self._drained:
             self.source.abandon()
         self._close()
-        self.position, self.in_epoch, self.finished, self._place = 0, False, False, None
+        self.position, self.in_epoch, self.finished, self._reopen_at = 0, False, False, None
 
     def interrupt(self, error: BaseException) -> None:
         """If the error may have killed the iterator or its workers, the next `peek` reopens it."""
@@ -108,13 +138,13 @@ class Feed:
         hit_workers = has_workers and isinstance(error, KeyboardInterrupt)
         if (self._reading or hit_workers) and not source.one_shot:
             if self._batches is not None and self.position and not self.finished:
-                self._place = source.place(self._taken, settled=False)
+                self._reopen_at = source.state_dict(self._taken, settled=False)
             source.abandon()
             self._close()
         self._reading = False
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's place, as plain data."""
+        """The data position, as plain data."""
         source = self.source
         return {
             "kind": type(source).__name__,
@@ -124,7 +154,7 @@ class Feed:
             "in_epoch": self.in_epoch,
             "finished": self.finished,
             "position": self.position,
-            "place": self._place or source.place(self._taken, settled=not self._ahead),
+            "place": self._reopen_at or source.state_dict(self._taken, settled=not self._ahead),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], epoch: int) -> None:
@@ -136,9 +166,9 @@ class Feed:
             self.begin(epoch)
             self.position, self.finished = position, state["finished"]
         if midway:
-            self._place = dict(state["place"])
+            self._reopen_at = dict(state["place"])
             if position != state["position"]:
-                self._place.update(pulled=0, drained=False, first=None, workers=None)
+                self._reopen_at.update(pulled=0, drained=False, first=None, workers=None)
         elif state["kind"] == type(self.source).__name__:
             self.source.resume_between_passes(state["place"])
 
@@ -170,17 +200,17 @@ class Feed:
 
     def _close(self) -> None:
         self._open_iterator.clear()
-        self._batches, self._ahead, self._drained = None, [], False
+        self._batches, self._ahead, self._early, self._drained = None, [], [], False
 
     def _open(self, count: int) -> Iterator[Any]:
         source = self.source
-        length, first = source.length(), source.world.rank if source.shared else 0
-        left = range(self.position + first, length or 0, source.stride)
+        length = source.length()
+        left = range(self.position + source.first, length or 0, source.stride)
         self._left, self._taken = None if length is None else len(left), 0
-        if self._place is None:
+        if self._reopen_at is None:
             return source.open(count)
-        batches = source.reopen(self.position, self._place, count)
-        self._place = None
+        batches = source.reopen(self.position, self._reopen_at, count)
+        self._reopen_at = None
         return batches
 
 
@@ -196,29 +226,29 @@ def one_shot_error(role: str) -> ConfigError:
     )
 
 
-def _source(given: Iterable[Any], world: World, evaluating: bool) -> Source:
+def _source(given: Iterable[Any], mesh: Mesh, evaluating: bool) -> Source:
     data, sharing = (given.data, given.sharing) if isinstance(given, Marked) else (given, None)
     _require_batches(data)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         distributed = next((s for s in samplers(data) if hasattr(s, "num_replicas")), None)
         if distributed is None:
             shared = sharing != "per_rank"
-            return IndexedSource(data, world, shared, marked=sharing is not None, limit=None)
-        if sharing == "split" or (sharing is None and distributed.num_replicas != world.size):
+            return IndexedSource(data, mesh, shared, marked=sharing is not None, limit=None)
+        if sharing == "split" or (sharing is None and distributed.num_replicas != mesh.data_size):
             raise ConfigError(
                 f"The loader's sampler already divides the data among {distributed.num_replicas} "
-                f"ranks, of the job's {world.size}, and it cannot be divided again. Remove the "
+                f"ranks, of the job's {mesh.data_size}, and it cannot be divided again. Remove the "
                 "sampler, or pass evtrain.per_rank(loader) to take it as it is."
             )
         limit = _unpadded_length(distributed) if evaluating else None
-        return IndexedSource(data, world, False, marked=True, limit=limit)
-    if sharing is None and world.size > 1:
+        return IndexedSource(data, mesh, False, marked=True, limit=limit)
+    if sharing is None and mesh.data_size > 1:
         raise ConfigError(
-            f"With {world.size} ranks, it is not clear how to share a {type(data).__name__}. Pass "
-            "evtrain.split(data) if every rank has the same batches, or evtrain.per_rank(data) "
-            "if each has its own."
+            f"With {mesh.data_size} ranks, it is not clear how to share a {type(data).__name__}. "
+            "Pass evtrain.split(data) if every rank has the same batches, or "
+            "evtrain.per_rank(data) if each has its own."
         )
-    return Stream(data, world, sharing != "per_rank")
+    return Stream(data, mesh, sharing != "per_rank")
 
 
 def _unpadded_length(sampler: Any) -> int | None:

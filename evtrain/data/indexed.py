@@ -1,4 +1,4 @@
-"""A DataLoader over an indexable dataset: batches are dealt and skipped as indices, unread."""
+"""A DataLoader over an indexable dataset: batches are divided and skipped as indices, unread."""
 
 import copy
 from collections import deque
@@ -7,16 +7,30 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from evtrain import randomness
-from evtrain.data.dealing import Dealer
-from evtrain.data.sources import Place, Source, fingerprint, samplers
-from evtrain.data.workers import Journal, Noted, Start, starting_with
-from evtrain.ranks import World
+from evtrain.data.order import SharedOrder
+from evtrain.data.sources import Source, SourceState, fingerprint, samplers
+from evtrain.data.workers import Journal, JournalingCollate, WorkerInit, starting_with
+from evtrain.distributed import randomness
+from evtrain.distributed.mesh import Mesh
+from evtrain.torch_internals import forget_persistent_workers
 
 # Room in the workers' journal for a subclass that prefetches on its own.
 _SPARE_BATCHES = 16
+# Samplers whose whole order is settled by the time of their first index.
+_SETTLED = (
+    *(BatchSampler, SequentialSampler, DistributedSampler),
+    *(RandomSampler, SubsetRandomSampler, WeightedRandomSampler),
+)
 
 
 class _Order:
@@ -40,20 +54,20 @@ class IndexedSource(Source):
     def __init__(
         self,
         loader: DataLoader[Any],
-        world: World,
+        mesh: Mesh,
         shared: bool,
         *,
         marked: bool,
         limit: int | None,
     ) -> None:
         """`limit` is how many of the sampler's indices are real; the rest are padding."""
-        super().__init__(loader, world, shared)
+        super().__init__(loader, mesh, shared)
         self._limit = limit
         self._sampler = samplers(loader)[0]
-        self._dealer = Dealer(loader, world, trusted=marked) if self.stride > 1 else None
+        self._shared_order = SharedOrder(loader, mesh, trusted=marked) if self.agreed else None
         self._copy: Any = None
         self._replayed: Iterator[Any] | None = None
-        self._noted: Place = {}
+        self._replay: SourceState = {}
         self._pulled, self._drained = 0, False
         # Workers: the states to start them from, and which of the first run's each stands for.
         self._worker_states: list[Any] | None = None
@@ -62,7 +76,7 @@ class IndexedSource(Source):
         self._earlier: list[int] = []
 
     def open(self, ahead: int) -> Iterator[Any]:
-        self._ahead, self._replayed, self._noted = ahead, None, {}
+        self._ahead, self._replayed, self._replay = ahead, None, {}
         if self._copy is not None and self.data.persistent_workers:
             if not self._turn:
                 self._earlier = self._batches_by_worker(self._handed)
@@ -73,43 +87,59 @@ class IndexedSource(Source):
             self._replayed = self._draw_order()
         return self._start(0, draws=self._worker_states is None)
 
-    def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
+    def reopen(self, position: int, state: SourceState, ahead: int) -> Iterator[Any]:
         self._ahead = ahead
         with randomness.random_state_kept():
-            self.rewind(place["made"])
+            self.rewind(state["made"])
             order = iter(self._sampler)
-            self.rewind(place["began"])
+            self.rewind(state["began"])
             order = self._pull(order)
             deque(islice(order, position), maxlen=0)
             # As far ahead as it had been read, since reading it may draw on the generators.
-            early = list(islice(order, max(0, place["pulled"] + place["drained"] - position)))
-        if self.world.rank == 0 or not self.shared:
-            self.check_replay(self._noted["first"], place)
-        self._noted = {key: place[key] for key in ("made", "began", "first")}
-        randomness.restore_own(self.generators(), place["now"])
-        self._replayed = self._deal(chain(early, order), position)
-        self._adopt_workers(place)
-        return self._start(place.get("turn", 0) if self._worker_states else 0, draws=False)
+            early = list(islice(order, max(0, state["pulled"] + state["drained"] - position)))
+        if self.mesh.world.rank == 0 or not self.shared:
+            self.check_replay(self._replay["first"], state)
+        self._replay = {key: state[key] for key in ("made", "began", "first")}
+        randomness.restore_own(self.generators(), state["now"])
+        self._replayed = self._own_part(chain(early, order), position)
+        self._adopt_workers(state)
+        return self._start(state.get("turn", 0) if self._worker_states else 0, draws=False)
 
-    def place(self, taken: int, settled: bool) -> Place:
-        place = {**self._noted, "pulled": self._pulled, "drained": self._drained}
-        place["now"] = randomness.capture_own(self.generators())
+    def state_dict(self, taken: int, settled: bool) -> SourceState:
+        state = {**self._replay, "pulled": self._pulled, "drained": self._drained}
+        state["now"] = randomness.capture_own(self.generators())
         if self._journal is not None:
-            place["workers"] = self._read_workers(taken)
-            place["turn"] = (self._turn + taken) % self.data.num_workers
+            state["workers"] = self._read_workers(taken)
+            state["turn"] = (self._turn + taken) % self.data.num_workers
         elif self._worker_states is not None:
-            place["workers"] = self._worker_states
-        return place
+            state["workers"] = self._worker_states
+        return state
 
-    def resume_between_passes(self, place: Place) -> None:
-        super().resume_between_passes(place)
+    def resume_between_passes(self, state: SourceState) -> None:
+        super().resume_between_passes(state)
         self.abandon()
         if self.data.persistent_workers:
-            self._adopt_workers(place)
+            self._adopt_workers(state)
 
     def expect(self, position: int, count: int) -> None:
-        if self._dealer is not None:
-            self._dealer.top_up(position, count)
+        if self._shared_order is not None:
+            self._shared_order.top_up(position, count)
+
+    def can_read_ahead(self) -> bool:
+        # Workers read ahead anyway. In this process, a dataset would meet other random numbers,
+        # and miss what handlers change. Taking a batch also asks the sampler for one more.
+        if not self.data.num_workers or not self.data.in_order:
+            return False
+        if self._shared_order is not None:  # which reads the sampler at its own times
+            return True
+        inner = (nested := samplers(self.data))[-1]
+        if any(type(sampler) not in _SETTLED for sampler in nested):
+            return False
+        if type(inner) is not RandomSampler or inner.generator is None:
+            return True
+        # It draws as it goes with replacement, and else at its end. Others may use that generator.
+        draws_late = inner.replacement or inner.num_samples != len(inner.data_source)
+        return not draws_late and (self._drained or self._pulled + 1 < len(self._sampler))
 
     def assume_used(self) -> None:
         # Persistent workers were running then, so starting them must cost no random number now.
@@ -119,8 +149,8 @@ class IndexedSource(Source):
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
 
-    def _adopt_workers(self, place: Place) -> None:
-        states = place.get("workers")
+    def _adopt_workers(self, state: SourceState) -> None:
+        states = state.get("workers")
         self._worker_states = states if states and len(states) == self.data.num_workers else None
 
     def _start(self, turn: int, draws: bool) -> Iterator[Any]:
@@ -134,16 +164,19 @@ class IndexedSource(Source):
         self._copy, self._worker_states, self._turn = copy.copy(loader), None, turn
         # DataLoader refuses to have its sampler assigned, and a subclass may not be rebuildable.
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(self._copy).update({slot: _Order(self._indices, self._sampler), "_iterator": None})
+        vars(self._copy)[slot] = _Order(self._indices, self._sampler)
+        forget_persistent_workers(self._copy)
         if not draws:
             seed = fingerprint([torch.get_rng_state(), self._pulled])
             self._copy.generator = torch.Generator().manual_seed(seed)
         if loader.num_workers:
             depth = (loader.prefetch_factor or 0) + self._ahead + _SPARE_BATCHES
             self._journal = Journal(loader.num_workers, depth)
-            self._copy.collate_fn = Noted(loader.collate_fn, self._journal)
+            self._copy.collate_fn = JournalingCollate(loader.collate_fn, self._journal)
             self._earlier = [0] * loader.num_workers
-        start = Start(self.world.rank, self._journal, states and states[turn:] + states[:turn])
+        start = WorkerInit(
+            self.mesh.data_rank, self._journal, states and states[turn:] + states[:turn]
+        )
         with starting_with(self._copy, start):
             return self._counted(iter(self._copy))
 
@@ -164,28 +197,32 @@ class IndexedSource(Source):
 
     def _draw_order(self) -> Iterator[Any]:
         """A sampler may draw when it is asked for an iterator, or for its first batch."""
-        self._noted["made"] = self.chance()
+        self._replay["made"] = self.random_state()
         order = iter(self._sampler)
 
         def lazily() -> Iterator[Any]:
-            self._noted["began"] = self.chance()
-            yield from self._deal(self._pull(order), 0)
+            self._replay["began"] = self.random_state()
+            yield from self._own_part(self._pull(order), 0)
 
         return lazily()
 
     def _pull(self, order: Iterator[Any]) -> Iterator[Any]:
-        self._pulled, self._drained, self._noted["first"] = 0, False, None
+        self._pulled, self._drained, self._replay["first"] = 0, False, None
         if self._limit is not None:
             order = _without_padding(order, self._limit, self.data.batch_sampler is not None)
         for indices in order:
             if not self._pulled:
-                self._noted["first"] = fingerprint(indices)
+                self._replay["first"] = fingerprint(indices)
             self._pulled += 1
             yield indices
         self._drained = True
 
-    def _deal(self, order: Iterator[Any], position: int) -> Iterator[Any]:
-        return order if self._dealer is None else self._dealer.hand(order, position, self._ahead)
+    def _own_part(self, order: Iterator[Any], position: int) -> Iterator[Any]:
+        return (
+            order
+            if self._shared_order is None
+            else self._shared_order.own_part(order, position, self._ahead)
+        )
 
     def _batches_by_worker(self, taken: int) -> list[int]:
         workers = len(self._earlier)

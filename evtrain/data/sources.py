@@ -1,4 +1,4 @@
-"""One pass over the user's data, as this rank sees it, and the way back to a place in it."""
+"""One pass over the user's data, as this rank sees it, and the state that leads back into it."""
 
 import logging
 import zlib
@@ -8,24 +8,27 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from evtrain import randomness
 from evtrain.concerns import BatchReading
 from evtrain.data.batches import map_tensors
-from evtrain.ranks import World
+from evtrain.distributed import randomness
+from evtrain.distributed.mesh import Mesh
 
 logger = logging.getLogger("evtrain")
 _SAMPLED_ENTRIES = 8192
-Place = dict[str, Any]
+SourceState = dict[str, Any]
 
 
 class Source:
     """If the data is `shared`, it is one sequence of batches, of which each rank gets its part."""
 
-    def __init__(self, data: Iterable[Any], world: World, shared: bool) -> None:
+    def __init__(self, data: Iterable[Any], mesh: Mesh, shared: bool) -> None:
         self.data = data
-        self.world = world
+        self.mesh = mesh
         self.shared = shared
-        self.stride = world.size if shared else 1
+        # This rank takes batches `first`, `first + stride`, and so on.
+        self.first, self.stride = (mesh.data_rank, mesh.data_size) if shared else (0, 1)
+        # Whether the ranks must agree on one sequence, as those that share a model must too.
+        self.agreed = shared and mesh.world.size > 1
         self.one_shot = isinstance(data, Iterator)
         self.resumable = False
         self.reading: BatchReading | None = None
@@ -35,22 +38,26 @@ class Source:
         """This rank's batches of a new pass, of which it looks at `ahead` at a time."""
         raise NotImplementedError
 
-    def reopen(self, position: int, place: Place, ahead: int) -> Iterator[Any]:
-        """The rest of a pass, from the `place` that was noted after `position` batches."""
+    def reopen(self, position: int, state: SourceState, ahead: int) -> Iterator[Any]:
+        """The rest of a pass, from the `state` that was saved after `position` batches."""
         raise NotImplementedError
 
-    def place(self, taken: int, settled: bool) -> Place:
+    def state_dict(self, taken: int, settled: bool) -> SourceState:
         """Plain data that leads back here, `taken` of this rank's batches after the last opening.
 
         The pass is `settled` if no batch has been read beyond those.
         """
         raise NotImplementedError
 
-    def resume_between_passes(self, place: Place) -> None:
-        randomness.restore_own(self.generators(), place["now"])
+    def resume_between_passes(self, state: SourceState) -> None:
+        randomness.restore_own(self.generators(), state["now"])
 
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""
+
+    def can_read_ahead(self) -> bool:
+        """Whether the next batch, and all after it, are the same however early it is read."""
+        return False
 
     def assume_used(self) -> None:
         """An earlier process of this run has been through this data already."""
@@ -75,16 +82,16 @@ class Source:
         held = (value for part in self.parts for value in getattr(part, "__dict__", {}).values())
         return list({id(g): g for g in held if isinstance(g, randomness.GENERATORS)}.values())
 
-    def chance(self) -> Place:
+    def random_state(self) -> SourceState:
         """All the random state that a pass may draw on."""
         return {"global": randomness.capture(), "own": randomness.capture_own(self.generators())}
 
-    def rewind(self, chance: Place) -> None:
-        randomness.restore(chance["global"])
-        randomness.restore_own(self.generators(), chance["own"])
+    def rewind(self, random_state: SourceState) -> None:
+        randomness.restore(random_state["global"])
+        randomness.restore_own(self.generators(), random_state["own"])
 
-    def check_replay(self, first: int | None, place: Place) -> None:
-        if place["first"] not in (None, first):
+    def check_replay(self, first: int | None, state: SourceState) -> None:
+        if state["first"] not in (None, first):
             logger.warning(
                 "The data came in another order when it was read again, so this epoch may repeat "
                 "or miss samples. Draw its order from a seed and set_epoch, from torch's, NumPy's "

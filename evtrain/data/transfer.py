@@ -1,11 +1,12 @@
-"""Moving batches to the device."""
+"""Moving batches to the device, and numbers back, without making the device wait."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from evtrain import torch_internals
 from evtrain.data.batches import map_tensors
 
 
@@ -19,47 +20,95 @@ def _move(leaf: Any, device: torch.device | str) -> Any:
 
 
 class Transfer:
-    """On CUDA, copies each batch from pinned memory on a side stream, one ahead of its use."""
+    """Copies batches to an accelerator. On CUDA that overlaps with the work already queued."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._on_cpu = device.type == "cpu"
+        self.needed = device.type != "cpu"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # By the id of a host tensor: its copy, and a test of whether that is still true to it.
+        self._ahead: dict[int, tuple[Tensor, Callable[[], bool]]] = {}
 
-    def __call__(self, batches: Sequence[Any]) -> Iterable[Any]:
-        if self._on_cpu:
-            return batches
-        if self._stream is None:
-            return (to_device(batch, self._device) for batch in batches)
-        return self._one_ahead(batches, self._stream)
+    def __call__(self, batch: Any) -> Any:
+        if not self.needed:
+            return batch
+        moved = map_tensors(self._take, batch, lambda leaf: _move(leaf, self._device))
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return moved
 
-    def _one_ahead(self, batches: Sequence[Any], stream: torch.cuda.Stream) -> Iterator[Any]:
-        copies = ((self._start(batch, stream), stream.record_event()) for batch in batches)
-        current = next(copies, None)
-        while current is not None:
-            following = next(copies, None)
-            batch, copied = current
-            torch.cuda.current_stream(self._device).wait_event(copied)
-            yield batch
-            current = following
+    def copy_ahead(self, batch: Any) -> None:
+        """Start copying a batch that will be asked for soon."""
 
-    def _start(self, batch: Any, stream: torch.cuda.Stream) -> Any:
-        compute = torch.cuda.current_stream(self._device)
+        def start(tensor: Tensor) -> Tensor:
+            if _is_plain(tensor):
+                self._ahead[id(tensor)] = (self.copy(tensor), _watch(tensor))
+            return tensor
 
-        def start_copy(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
-                return tensor.to(self._device)
-            # torch's host allocator keeps the pinned block until the copy has finished.
-            pinned = tensor.pin_memory() if tensor.is_contiguous() else _staged(tensor)
-            with torch.cuda.stream(stream):
-                moved = pinned.to(self._device, non_blocking=True)
-            # The block belongs to the side stream, which must not reuse it during compute.
-            moved.record_stream(compute)
-            return moved
+        self.forget()
+        map_tensors(start, batch)
 
-        return map_tensors(start_copy, batch, lambda leaf: _move(leaf, self._device))
+    def forget(self) -> None:
+        """Drop what was copied ahead."""
+        self._ahead.clear()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Start copying one tensor."""
+        if self._stream is None or not _is_plain(tensor):
+            return tensor.to(self._device)
+        # torch's host allocator keeps the pinned block until the copy has finished.
+        pinned = tensor.pin_memory() if tensor.is_contiguous() else _staged(tensor)
+        with torch.cuda.stream(self._stream):
+            moved = pinned.to(self._device, non_blocking=True)
+        # The block belongs to the side stream, which must not reuse it during compute.
+        moved.record_stream(torch.cuda.current_stream(self._device))
+        return moved
+
+    def _take(self, tensor: Tensor) -> Tensor:
+        ahead = self._ahead.pop(id(tensor), None)
+        return ahead[0] if ahead is not None and ahead[1]() else self.copy(tensor)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.is_cpu and is_dense and not tensor.requires_grad
 
 
 def _staged(tensor: Tensor) -> Tensor:
     """A pinned copy. `pin_memory()` keeps strides, and so fails on an expanded tensor."""
+    if tensor.is_pinned():
+        return tensor
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+def _watch(tensor: Tensor) -> Callable[[], bool]:
+    """A test that the tensor is unchanged. A few entries cover writes that skip its counter."""
+    grid = tuple(slice(None, None, max(length // 4, 1)) for length in tensor.shape)
+    version, entries = torch_internals.version(tensor), tensor[grid].clone()
+    return lambda: torch_internals.version(tensor) == version and tensor[grid].equal(entries)
+
+
+class Readback:
+    """One number on the device, which the host reads at most once."""
+
+    __slots__ = ("_copied", "_source", "known", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = self._source = tensor
+        self.known: float | None = None
+        self._copied: Any = None
+
+    def start(self) -> None:
+        """Queue the copy to the host now, so that `read` waits for nothing that is queued later."""
+        if self._source.is_cuda and self.known is None:
+            host = torch.empty((), dtype=self.tensor.dtype, device="cpu", pin_memory=True)
+            self._source = host.copy_(self.tensor, non_blocking=True)
+            self._copied = torch.cuda.Event()
+            self._copied.record(torch.cuda.current_stream(self.tensor.device))
+
+    def read(self) -> float:
+        if self.known is None:
+            if self._copied is not None:
+                self._copied.synchronize()
+            self.known = self._source.item()
+        return self.known

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from evtrain import randomness
+from evtrain.distributed import randomness
 
 _STATE_BYTES = 16384
 _START_SECONDS = 60
@@ -49,7 +49,7 @@ class Journal:
         return pickle.loads(data) if self._counts[worker, slot] == batches else None
 
 
-class Noted:
+class JournalingCollate:
     """A collate function that writes to the journal after each batch."""
 
     def __init__(self, collate: Callable[[Any], Any], journal: Journal) -> None:
@@ -62,7 +62,7 @@ class Noted:
         return batch
 
 
-class Start:
+class WorkerInit:
     """Runs first in each worker, around the user's own `worker_init_fn`."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Start:
 
 
 @contextmanager
-def starting_with(loader: Any, start: Start) -> Iterator[None]:
+def starting_with(loader: Any, start: WorkerInit) -> Iterator[None]:
     """Workers that the loader starts inside run `start`."""
     if not isinstance(loader, DataLoader) or not loader.num_workers:
         yield

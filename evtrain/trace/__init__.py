@@ -1,6 +1,6 @@
 """Event tracing: what ran, who changed what, and why a job is stuck. See docs/debugging.md."""
 
-from evtrain.trace.pack import Trace, with_trace_from_environment
+from evtrain.trace.pack import Trace
 from evtrain.trace.spans import Change, Site, Span
 
-__all__ = ["Change", "Site", "Span", "Trace", "with_trace_from_environment"]
+__all__ = ["Change", "Site", "Span", "Trace"]

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
+from evtrain.distributed.world import World
 from evtrain.errors import ConfigError
-from evtrain.ranks import World
 
 FORMAT, VERSION = "evtrain-trace", 1
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from evtrain.ranks import World
-from evtrain.text import printable
+from evtrain.distributed.world import World
+from evtrain.errors import printable
 from evtrain.trace.recorder import Recorder
 from evtrain.trace.sink import clipped
 from evtrain.trace.spans import path_of

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 import os
 import re
@@ -10,20 +9,16 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from evtrain.errors import ConfigError, require_count, unknown
-from evtrain.packs import Pack
 from evtrain.trace import files
 from evtrain.trace.recorder import Recorder
 from evtrain.trace.sink import LEAST_BYTES, Sink, clipped
 from evtrain.trace.spans import Span
 from evtrain.trace.tracer import Tracer
-
-if TYPE_CHECKING:
-    from evtrain.trainer import Trainer
-
-logger = logging.getLogger("evtrain")
+from evtrain.trainer.packs import Pack
+from evtrain.trainer.trainer import Trainer
 
 ALL_STEPS = range(sys.maxsize)
 _VARIABLE = "EVTRAIN_TRACE"
@@ -86,7 +81,7 @@ class Trace(Pack):
         arguments = [repr(str(self.dir))] * (self.dir is not None) + ["watch=True"] * self.watch
         return f"Trace({', '.join(arguments)})"
 
-    def setup(self, trainer: "Trainer") -> None:
+    def setup(self, trainer: Trainer) -> None:
         """Begin a new run."""
         if sum(isinstance(pack, Trace) for pack in trainer.packs) > 1:
             raise ConfigError("packs= holds two traces. Keep one.")
@@ -167,13 +162,8 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def with_trace_from_environment(packs: list[Pack]) -> list[Pack]:
-    """`packs`, and the trace that EVTRAIN_TRACE and EVTRAIN_TRACE_<OPTION> ask for."""
-    if not (folder := os.environ.get(_VARIABLE)):
-        return packs
-    if own := next((pack for pack in packs if isinstance(pack, Trace)), None):
-        logger.warning("%s is not used, since packs= already holds %r.", _VARIABLE, own)
-        return packs
+def from_environment() -> Trace:
+    """The pack named "trace": it follows EVTRAIN_TRACE and EVTRAIN_TRACE_<OPTION>."""
     options = {}
     for name, text in os.environ.items():
         if name.startswith(f"{_VARIABLE}_") and text:
@@ -184,4 +174,4 @@ def with_trace_from_environment(packs: list[Pack]) -> list[Pack]:
             except ValueError as error:
                 remedy = error if isinstance(error, ConfigError) else "Give a number."
                 raise ConfigError(f"{name} is {text!r}. {remedy}") from None
-    return [*packs, Trace(folder, **options)]
+    return Trace(os.environ.get(_VARIABLE) or "trace", **options)

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from evtrain.errors import ConfigError
-from evtrain.text import printable
+from evtrain.errors import ConfigError, printable
 from evtrain.trace.reader import RankTrace
 from evtrain.trace.samples import Samples
 from evtrain.trace.spans import Span, duration

@@ -7,17 +7,15 @@ from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch._C._autograd import _profiler_enabled
 from torch.profiler import record_function
 
 from evtrain.bus.subscription import Handler
+from evtrain.loop.job import State
+from evtrain.torch_internals import profiler_enabled
 from evtrain.trace.sink import Sink, clipped
 from evtrain.trace.spans import Site
-
-if TYPE_CHECKING:
-    from evtrain.trainer import State
 
 _MOST_PENDING = 1024
 
@@ -28,7 +26,7 @@ class Recorder:
     The loop's position is followed outside the chosen steps too, for the report of a hang.
     """
 
-    def __init__(self, sink: Sink, state: "State", steps: range, *, unbuffered: bool) -> None:
+    def __init__(self, sink: Sink, state: State, steps: range, *, unbuffered: bool) -> None:
         self.sink = sink
         self.origin = perf_counter_ns()
         self.thread = get_ident()  # the loop's
@@ -89,7 +87,7 @@ class Recorder:
                     )
                     if len(pending) > most_pending:
                         sink.flush()
-                if _profiler_enabled():
+                if profiler_enabled():
                     with record_function(label):
                         result = call(event, *rest)
                 else:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from evtrain.text import printable
+from evtrain.errors import printable
 from evtrain.trace.reader import RankTrace
 from evtrain.trace.spans import Site, duration
 from evtrain.trace.totals import Tally, Times, Totals

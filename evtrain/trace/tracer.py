@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evtrain import signals
 from evtrain.bus import Point, Stage, Subscription
 from evtrain.bus.dispatch import reason_for
 from evtrain.bus.observer import Part
 from evtrain.bus.subscription import Handler, pack_name
-from evtrain.layout import Layout
-from evtrain.ranks import World
+from evtrain.distributed.world import World
+from evtrain.parallel.layout import Layout
 from evtrain.trace.delayed import Curves, DeviceTimes
 from evtrain.trace.hangs import Watchdog, stack_lines
 from evtrain.trace.nans import ModuleHooks, NanSearch
@@ -23,9 +23,7 @@ from evtrain.trace.recorder import Recorder, summarise
 from evtrain.trace.sink import clipped
 from evtrain.trace.spans import Site
 from evtrain.trace.watch import Watch
-
-if TYPE_CHECKING:
-    from evtrain.trainer import Trainer
+from evtrain.trainer.trainer import Trainer
 
 
 class Tracer:
@@ -33,7 +31,7 @@ class Tracer:
 
     def __init__(
         self,
-        trainer: "Trainer",
+        trainer: Trainer,
         recorder: Recorder,
         *,
         watch: bool,
@@ -215,7 +213,7 @@ class Tracer:
 
 
 # One of these begins each public call of the trainer, and each window.
-_OPENERS = (signals.prepare, signals.on_fit_start, signals.pre_step, signals.evaluation)
+_OPENERS = (signals.convert, signals.on_fit_start, signals.pre_step, signals.evaluation)
 
 
 def _finish(

@@ -5,19 +5,17 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy
 import torch
 from torch import Tensor
 
 from evtrain.events import BackwardEvent, BatchEvent
-from evtrain.layout import Layout
+from evtrain.parallel.layout import Layout
 from evtrain.trace.sink import Sink, clipped, number
 from evtrain.trace.tensors import checksum, norm, tensors_in
-
-if TYPE_CHECKING:
-    from evtrain.trainer import Trainer
+from evtrain.trainer.trainer import Trainer
 
 _MOST_PARTS = 4
 
@@ -33,7 +31,7 @@ class _Reading(NamedTuple):
 class Watch:
     """Records the values that differ from the last look."""
 
-    def __init__(self, trainer: "Trainer", sink: Sink) -> None:
+    def __init__(self, trainer: Trainer, sink: Sink) -> None:
         self._trainer = trainer
         self._sink = sink
         self._seen: dict[str, Sequence[int]] = {}

@@ -14,7 +14,7 @@ class Shrink(Pack):
             raise ConfigError("Shrink needs a factor in (0, 1], and every=1 or more.")
         self.factor, self.every = factor, every
 
-    @on("post_optimizer_step", pure=True)
+    @on("post_optimizer_step")
     def shrink(self, event: UpdateEvent) -> None:
         # The trainer's counters are in checkpoints, so the pack needs no state of its own.
         if event.trainer.state.updates % self.every:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from evtrain import ByShard, ConfigError, Pack, Trainer, plain_call, wrap
 from evtrain.errors import require_count
 from evtrain.events import EvalEvent, StepEvent, UpdateEvent
+from evtrain.torch_internals import BatchNorm, foreach_lerp_
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class _Average(Pack):
         with self.applied():
             return self._trainer.full_state_dict()
 
-    @wrap("evaluation", fillers=True, on_shards=True)
+    @wrap("evaluation", fillers=True)
     def evaluate_average(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         with self.applied():
             proceed()
 
     # A stage, not a listener, so that whoever saves or evaluates at post_step finds it done.
-    @wrap("step", fillers=True, on_shards=True)
+    @wrap("step")
     def update(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         updates = event.trainer.state.updates
         proceed()
@@ -126,6 +126,7 @@ class _Average(Pack):
     def _move(self, fraction: float) -> None:
         if self._version != self._trainer.layout.version:
             self._track()
+        self._trainer.layout.adopt_edits()
         self._count += 1
         averages = list(self._average.values())
         with torch.no_grad():
@@ -134,7 +135,7 @@ class _Average(Pack):
                 for w, a in zip(self._weights, averages, strict=True)
             ]
             if averages:
-                torch._foreach_lerp_(averages, weights, fraction)
+                foreach_lerp_(averages, weights, fraction)
 
 
 class EMA(_Average):
@@ -150,7 +151,7 @@ class EMA(_Average):
     def __repr__(self) -> str:
         return f"EMA({self.decay:g})"
 
-    @wrap("optimizer_step", fillers=True, on_shards=True)
+    @wrap("optimizer_step", fillers=True, queued=True)
     def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         if self._version != event.trainer.layout.version:
             self._track()
@@ -186,7 +187,7 @@ class SWA(_Average):
         norms = [
             m
             for m in trainer.model.modules()
-            if isinstance(m, _BatchNorm) and m.training and m.track_running_stats
+            if isinstance(m, BatchNorm) and m.training and m.track_running_stats
         ]
         if norms and data is None:
             raise ConfigError(

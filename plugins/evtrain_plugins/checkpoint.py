@@ -11,16 +11,10 @@ from functools import partial
 from typing import Any, Literal
 
 from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
-from evtrain.checkpoint import manifest
-from evtrain.checkpoint.lock import Lock
-from evtrain.checkpoint.reader import Reader
-from evtrain.checkpoint.runs import Saved, finished_in, saved_in
-from evtrain.checkpoint.storage import Folder
-from evtrain.checkpoint.values import Encoder
 from evtrain.concerns import Resumable
-from evtrain.errors import RunMismatchError, require_count, unknown
+from evtrain.errors import RunMismatchError, printable, require_count, unknown
 from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
-from evtrain.text import printable
+from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, finished_in, manifest, saved_in
 
 logger = logging.getLogger("evtrain")
 
@@ -36,7 +30,7 @@ class Checkpoint(Pack):
         mode: Whether that metric is best at its "min" or its "max".
         keep_schedule: If this run's learning rates or schedulers differ from those that the
             checkpoint's run began with, use this run's.
-        restart_data: If the stored place cannot be found in the data, begin the epoch again.
+        restart_data: If the stored position cannot be found in the data, begin the epoch again.
     """
 
     def __init__(
@@ -92,13 +86,13 @@ class Checkpoint(Pack):
         self._scored: dict[str, float] = {}
         self._best_score = math.inf
 
-    @on("on_load", pure=True)
+    @on("on_load")
     def notice_rollback(self, event: CheckpointEvent) -> None:
         self._rolled_back |= os.path.dirname(Folder(event.path).path()) == self._run.path()  # noqa: PTH120
         # The schedule counts from here, and what the folder has last is no longer this run's state.
         self._saved_at, self._scored, self._is_saved = event.trainer.state.moment, {}, False
 
-    @on("pre_train", pure=True)
+    @on("pre_train")
     def resume(self, event: TurnEvent) -> None:
         trainer = event.trainer
         if self._metric is not None and not event.in_fit:
@@ -116,7 +110,7 @@ class Checkpoint(Pack):
         if not event.in_fit:
             self._release()
 
-    @on("on_eval_end", pure=True)
+    @on("on_eval_end")
     def note_score(self, event: EvalEvent) -> None:
         if self._metric is not None and event.validating:
             metrics = {f"val/{name}": value for name, value in event.metrics.items()}
@@ -124,12 +118,12 @@ class Checkpoint(Pack):
                 raise unknown("metric", self._metric, metrics, f"{self!r} keeps the best by it.")
             self._scored = metrics
 
-    @on("on_fit_start", pure=True)
+    @on("on_fit_start")
     def require_validation(self, event: FitEvent) -> None:
         if self._metric is not None and not event.validates:
             raise ConfigError(f"{self!r} keeps the best by {self._metric!r}. Pass validation data.")
 
-    @on("between_steps", pure=True)
+    @on("between_steps")
     def save_if_due(self, event: TurnEvent) -> None:
         trainer, every = event.trainer, self._every
         if isinstance(every, timedelta):

@@ -32,9 +32,9 @@ class _Clip(Pack):
             for name in self.clipping.max.keys() - phases:
                 raise unknown("phase", name, phases, f"{self!r} names it.")
 
-    @replace("clip", concern=Clipping, on_shards=True)
+    @replace("clip", concern=Clipping, queued=True)
     def clip(self, event: UpdateEvent) -> None:
-        event.gradients.clip(self.clipping, last=True)
+        event.gradients.clip(self.clipping)
 
 
 class ClipNorm(_Clip):

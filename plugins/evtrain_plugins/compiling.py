@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from evtrain import Layout, Pack, Trainer, wrap
+from evtrain import Pack, Trainer, wrap
+from evtrain.concerns import Sharding
 from evtrain.errors import unknown
 from evtrain.events import PrepareEvent
-from evtrain.sharding import Selector, ShardedLayout, find_blocks
+from evtrain.sharding import Selector, find_blocks
 
 
 class Compile(Pack):
@@ -30,9 +31,9 @@ class Compile(Pack):
         # Traced, the growing list of logged values would be a reason to compile again.
         trainer.log = torch.compiler.disable(trainer.log)  # type: ignore[method-assign]
 
-    @wrap("prepare", fillers=True)
-    def compile_model(self, event: PrepareEvent, proceed: Callable[[], Layout]) -> None:
-        is_sharded = isinstance(proceed(), ShardedLayout)
-        by_block = is_sharded or event.trainer.world.size > 1 or self._selector is not None
+    @wrap("compile")
+    def compile_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
+        by_block = event.trainer.declared(Sharding) or self._selector is not None
         for module in (by_block and self._blocks) or [event.model]:
             module.compile(**self._options)
+        proceed()

@@ -11,23 +11,25 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor import Shard as Rows
 
-from evtrain import ConfigError, Layout, Pack, Trainer, replace, wrap
+from evtrain import ConfigError, Layout, Trainer, replace, wrap
 from evtrain.concerns import Sharding
 from evtrain.errors import require_count
 from evtrain.events import BackwardEvent, PrepareEvent
-from evtrain.layout import Shard, local
 from evtrain.sharding import (
     Objective,
     Selector,
+    Shard,
     ShardedLayout,
+    ShardingPack,
     find_blocks,
     place,
     require_runnable,
     take_over,
 )
+from evtrain.torch_internals import has_gradient_hooks, local
 
 
-class FSDP(Pack):
+class FSDP(ShardingPack):
     """Each rank holds a slice of every parameter, gradient and optimizer state.
 
     Args:
@@ -71,7 +73,7 @@ class FSDP(Pack):
         self._layout = FSDPLayout(event.trainer, self)
         return self._layout
 
-    @wrap("backward", fillers=True, on_shards=True)
+    @wrap("backward", fillers=True)
     def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         self._layout.backward(proceed)
 
@@ -83,10 +85,9 @@ class _DataWatch:
         self._seen = {name: (each, each.untyped_storage()) for name, each in tensors.items()}
 
     def check(self) -> None:
-        now = {name: (each, each.untyped_storage()) for name, (each, _) in self._seen.items()}
-        before, self._seen = self._seen, now
-        for name, (_, storage) in now.items():
-            if storage is not before[name][1]:
+        for name, (tensor, storage) in self._seen.items():
+            if tensor.untyped_storage() is not storage:
+                self._seen[name] = tensor, tensor.untyped_storage()
                 raise ConfigError(
                     f"{name}.data was assigned, which has no effect under FSDP. Change it in "
                     "place, as with copy_()."
@@ -95,7 +96,7 @@ class _DataWatch:
 
 def _refuse_tensor_hooks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if has_gradient_hooks(parameter):
             raise ConfigError(
                 f"{name} has a gradient hook, which FSDP would lose as it replaces the parameter. "
                 "Edit the gradient in a pre_optimizer_step listener, or use another backend."
@@ -157,7 +158,7 @@ class FSDPLayout(ShardedLayout):
             start = min(position * rows, len(parameter)) * parameter.shape[1:].numel()
             held = parameter if name in self.assigned else None
             weight = local(parameter).detach()
-            shards[name] = Shard(self._shapes[name], start, weight, held, owner=replica == 0)
+            shards[name] = Shard.run(self._shapes[name], start, weight, held, owner=replica == 0)
         return shards
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
@@ -177,7 +178,8 @@ class FSDPLayout(ShardedLayout):
 
     def backward(self, run: Callable[[], Any]) -> None:
         """Under reentrant checkpointing, torch leaves a block's second call unreduced."""
-        self._recomputed = recomputed = set()
+        recomputed: set[Tensor] = set()
+        self._recomputed = recomputed
         try:
             run()
         finally:
@@ -193,18 +195,16 @@ class FSDPLayout(ShardedLayout):
 
     def adopt_edits(self) -> None:
         self._weights_watch.check()
+        self.adopt_gradient_edits()
 
-    def expose_gradients(self) -> None:
+    def adopt_gradient_edits(self) -> None:
+        self._gradients_watch.check()
+
+    def finish_gradients(self) -> None:
+        self._awaiting_backward = False
+        super().finish_gradients()
         gradients = {f"{name}.grad": p.grad for name, p in self.parameters.items()}
         self._gradients_watch = _DataWatch({k: g for k, g in gradients.items() if g is not None})
-
-    def collect_gradients(self) -> None:
-        self._gradients_watch.check()
-        self._gradients_watch = _DataWatch({})
-
-    def finish_gradients(self, late: bool) -> None:
-        self._awaiting_backward = False
-        super().finish_gradients(late)
 
     def drop_gradients(self) -> None:
         if self._awaiting_backward:
@@ -212,6 +212,7 @@ class FSDPLayout(ShardedLayout):
             # From torch 2.13, this also recovers from an error in the middle of a pass.
             getattr(self.root, "reset_iter_state", self.publish)()
         super().drop_gradients()
+        self._gradients_watch = _DataWatch({})
 
     def publish(self) -> None:
         for unit in self._units:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from evtrain import Pack, Trainer, wrap
-from evtrain.buffers import Snapshot, buffer_slots
-from evtrain.data.batches import batch_size
 from evtrain.events import BackwardEvent, BatchEvent, StepEvent
 from evtrain.sharding import ShardedLayout
+from evtrain.toolkit import Snapshot, batch_size, buffer_slots
 
 logger = logging.getLogger("evtrain")
 
@@ -28,7 +27,7 @@ class AutoMicrobatch(Pack):
         self._buffers = Snapshot(buffer_slots(trainer.model))
         self._in_batch = self._reducing = False
 
-    @wrap("step", fillers=True, pure=True)
+    @wrap("step", fillers=True)
     def retry(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         exchanges = event.trainer.world.exchanges
         self._buffers.take()
@@ -51,13 +50,13 @@ class AutoMicrobatch(Pack):
                 "Out of memory at step %d: batches now run in %d pieces.", event.step, self.pieces
             )
 
-    @wrap("micro_batch", fillers=True, pure=True)
+    @wrap("micro_batch", fillers=True)
     def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._in_batch = True
         proceed()
         self._in_batch = False
 
-    @wrap("backward", fillers=True, pure=True)
+    @wrap("backward", fillers=True)
     def note_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         is_sharded = isinstance(event.trainer.layout, ShardedLayout)
         self._reducing = is_sharded or (event.last and event.trainer.world.size > 1)

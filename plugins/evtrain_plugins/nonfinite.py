@@ -1,9 +1,9 @@
 """The guard against NaN and infinite gradients."""
 
 import logging
-import math
+from functools import partial
 
-from evtrain import NonFiniteError, Pack, on, veto
+from evtrain import NonFiniteError, Pack, VetoIf, on, veto
 from evtrain.concerns import LossScale
 from evtrain.errors import require_count
 from evtrain.events import StepEvent, UpdateEvent
@@ -31,20 +31,11 @@ class NonFinite(Pack):
         self._runs = state
 
     @veto("pre_optimizer_step", pure=True)
-    def guard(self, event: UpdateEvent) -> str | None:
-        norm = event.grad_norm
-        if math.isfinite(norm):
-            self._runs[event.phase] = 0
-            return None
-        scale = event.trainer.declared(LossScale)
-        if scale is None or scale.value(event.phase) <= scale.floor:
-            run = self._runs[event.phase] = self._runs.get(event.phase, 0) + 1
-            if event.trainer.world.rank == 0:
-                message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
-                logger.warning(message, event.step, norm, run, self.limit)
-        return "non-finite gradients"
+    def guard(self, event: UpdateEvent) -> VetoIf:
+        before, self._runs[event.phase] = self._runs.get(event.phase, 0), 0
+        return VetoIf(event.gradients.nonfinite(), partial(self._drop, event, before))
 
-    @on("on_skip", pure=True)
+    @on("on_skip")
     def give_up(self, event: StepEvent) -> None:
         if self._runs.get(event.phase, 0) >= self.limit:
             self._runs[event.phase] = 0
@@ -53,3 +44,12 @@ class NonFinite(Pack):
                 "applied. Check the data and the loss, or lower the learning rate. "
                 "NonFinite(limit=...) allows a longer run."
             )
+
+    def _drop(self, event: UpdateEvent, before: int) -> str:
+        scale = event.trainer.declared(LossScale)
+        counts = scale is None or scale.value(event.phase) <= scale.floor
+        run = self._runs[event.phase] = before + counts
+        if counts and event.trainer.world.rank == 0:
+            message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
+            logger.warning(message, event.step, event.grad_norm, run, self.limit)
+        return "non-finite gradients"

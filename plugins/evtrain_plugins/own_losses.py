@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evtrain import ConfigError, Pack, Trainer, on, wrap
-from evtrain.checks import check_function
-from evtrain.evaluation import plain_call
+from evtrain import ConfigError, Pack, Trainer, on, plain_call, wrap
+from evtrain.errors import check_function
 from evtrain.events import EvalEvent, Event, LossFunction
-from evtrain.metrics import describe
-from evtrain.trainer import State
+from evtrain.toolkit import State, describe
 
 _ATTRIBUTES = ("loss", "scalar")
 # How torch.compile and sharding wrappers name what they wrap. Metrics keep the model's own names.
@@ -121,7 +119,7 @@ class SetAttribute(Pack):
                     "would overwrite. Make it a plain attribute or a buffer, or use another name."
                 )
 
-    @on("pre_step", pure=True)
+    @on("pre_step")
     def assign(self, event: Event) -> None:
         state, value = event.trainer.state, self._value
         if value is None:
@@ -135,7 +133,7 @@ class SetAttribute(Pack):
             else:
                 setattr(module, self._attribute, value)
 
-    @wrap("evaluation", pure=True)
+    @wrap("evaluation")
     def assign_for_evaluation(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         self.assign(event)
         proceed()

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from evtrain import ConfigError, Pack, Trainer, on, veto, wrap
-from evtrain.casting import cast_forward, cast_model, under_autocast
+from evtrain import ConfigError, Pack, Trainer, VetoIf, on, veto, wrap
 from evtrain.concerns import Dtypes, LossScale
 from evtrain.errors import require_count, unknown
 from evtrain.events import BatchEvent, PrepareEvent, StepEvent, UpdateEvent
+from evtrain.toolkit import cast_forward, cast_model, under_autocast
 
 _MODES = {
     "32-true": Dtypes(torch.float32),
@@ -62,14 +62,14 @@ class Precision(Pack):
         finally:
             torch.set_default_dtype(previous)
 
-    @wrap("prepare", concern=Dtypes, fillers=True)
+    @wrap("convert", concern=Dtypes)
     def convert_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
         if self.dtypes.parameters == torch.float16:
             _refuse_vanishing_epsilon(event.trainer)
         cast_model(event.model, self.dtypes)
         proceed()
 
-    @wrap("forward", concern=Dtypes, fillers=True, pure=True)
+    @wrap("forward", concern=Dtypes, fillers=True)
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         work = partial(under_autocast, proceed, self.dtypes, event.trainer.device)
         cast_forward(event, work, self.dtypes.parameters)
@@ -92,32 +92,33 @@ class LossScaling(Pack):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scale.by_phase, self._good_updates = state["scales"], state["good_updates"]
 
-    @wrap("micro_batch", concern=LossScale, fillers=True, pure=True)
+    @wrap("micro_batch", concern=LossScale, fillers=True)
     def scale_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         event.loss_scale = self.scale.value(event.phase)
         proceed()
 
-    @wrap("finish_gradients", concern=LossScale, fillers=True, on_shards=True)
+    @wrap("finish_gradients", concern=LossScale, fillers=True)
     def unscale(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         event.gradients.scale(1 / self.scale.value(event.phase))
 
     @veto("pre_optimizer_step", concern=LossScale, pure=True)
-    def catch_overflow(self, event: UpdateEvent) -> str | None:
-        # The norm is global, so every rank reaches the same verdict.
-        self._overflowed = not math.isfinite(event.grad_norm)
-        if not self._overflowed:
-            return None
-        return f"fp16 overflow at loss scale {self.scale.value(event.phase):g}"
+    def catch_overflow(self, event: UpdateEvent) -> VetoIf:
+        def reason() -> str:
+            self._overflowed = True
+            return f"fp16 overflow at loss scale {self.scale.value(event.phase):g}"
 
-    @on("on_skip", concern=LossScale, pure=True)
+        self._overflowed = False
+        return VetoIf(event.gradients.nonfinite(), reason)
+
+    @on("on_skip", concern=LossScale)
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             scale, phase = self.scale, event.phase
             scale.by_phase[phase] = max(scale.value(phase) / 2, scale.floor)
             self._good_updates[phase], self._overflowed = 0, False
 
-    @on("post_optimizer_step", concern=LossScale, pure=True)
+    @on("post_optimizer_step", concern=LossScale)
     def grow(self, event: UpdateEvent) -> None:
         scale, phase = self.scale, event.phase
         self._good_updates[phase] += 1

@@ -7,8 +7,8 @@ from datetime import timedelta
 from typing import Any
 
 from evtrain import Pack, Trainer, on
+from evtrain.errors import printable
 from evtrain.events import EvalEvent, Event, FitEvent, StepEvent
-from evtrain.text import printable
 
 _BAR_SECONDS = 0.2
 
@@ -37,14 +37,14 @@ class Progress(Pack):
         self._began: tuple[float, int] | None = None
         self._bar = _open_bar()
 
-    @on("post_step", pure=True)
+    @on("post_step")
     def advance(self, event: StepEvent) -> None:
         if self._fit is not None:
             self._last = event
             if time.monotonic() >= self._due:
                 self._show(self._fit, event)
 
-    @on("on_eval_end", pure=True)
+    @on("on_eval_end")
     def show_validation(self, event: EvalEvent) -> None:
         if self._fit is not None:
             values = "  ".join(f"val/{name} {value:.4g}" for name, value in event.metrics.items())

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from evtrain import ConfigError, Pack, Trainer, wrap
-from evtrain.buffers import Snapshot, buffer_slots
 from evtrain.events import PrepareEvent
 from evtrain.sharding import Selector, find_blocks
+from evtrain.toolkit import Snapshot, buffer_slots
 
 
 class ActivationCheckpointing(Pack):
@@ -31,7 +31,7 @@ class ActivationCheckpointing(Pack):
                 "ActivationCheckpointing found no repeated blocks. Give it their class."
             )
 
-    @wrap("prepare", fillers=True)
+    @wrap("recompute", fillers=True)
     def patch_blocks(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
         # No wrapper module, so that parameter names stay, and backends' hooks stay outside.
         for block in self._blocks:

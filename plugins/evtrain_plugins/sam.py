@@ -6,8 +6,8 @@ from numbers import Real
 import torch
 
 from evtrain import ConfigError, Pack, Trainer, needs_closure, replace
-from evtrain.buffers import Snapshot, buffer_slots
 from evtrain.events import UpdateEvent
+from evtrain.toolkit import Snapshot, buffer_slots
 
 
 class SAM(Pack):

@@ -39,18 +39,18 @@ class TorchMetrics(Pack):
             for part in metric.modules():
                 part.dist_sync_fn = gather
 
-    @on("on_eval_start", pure=True)
+    @on("on_eval_start")
     def reset(self, event: EvalEvent) -> None:
         for metric in self._metrics.values():
             metric.reset()
 
-    @on("on_eval_batch", pure=True)
+    @on("on_eval_batch")
     def update(self, event: BatchEvent) -> None:
         arguments = self._inputs(event.output, event.batch)
         for metric in self._metrics.values():
             metric.update(*arguments)
 
-    @wrap("finish_evaluation", fillers=True, pure=True)
+    @wrap("finish_evaluation", fillers=True)
     def compute(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         for name, metric in self._metrics.items():

@@ -6,10 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 from evtrain import Pack, on, veto
-from evtrain.errors import positive, require_count
+from evtrain.errors import positive, printable, require_count
 from evtrain.events import BatchEvent, StepEvent, UpdateEvent
-from evtrain.metrics import Samples, means
-from evtrain.text import printable
+from evtrain.toolkit import Samples, means
 
 logger = logging.getLogger("evtrain")
 # The least deviation, as a share of the mean, or on a flat curve every ripple would be a spike.
@@ -47,20 +46,20 @@ class SpikeGuard(Pack):
         self._recent = {name: list(values) for name, values in state["recent"].items()}
         self._runs = dict(state["runs"])
 
-    @on("pre_step", pure=True)
+    @on("pre_step")
     def begin(self, event: StepEvent) -> None:
         self._losses.clear()
 
     # Not at pre_backward, where a later listener may still change the loss.
-    @on("post_backward", pure=True)
+    @on("post_backward")
     def note_loss(self, event: BatchEvent) -> None:
         self._losses[_prefix(event)].append((event.loss.detach().reshape(()), event.weight))
 
     @veto("pre_optimizer_step", pure=True)
     def guard(self, event: UpdateEvent) -> str | None:
-        prefix, world = _prefix(event), event.trainer.world
+        prefix, mesh = _prefix(event), event.trainer.mesh
         own = self._losses.pop(prefix, None)
-        values = means({f"{prefix}loss": own} if own else {}, world)
+        values = means({f"{prefix}loss": own} if own else {}, mesh)
         values[f"{prefix}grad_norm"] = event.grad_norm
         # NaN and fp16 overflows have guards of their own, and say nothing about the level.
         if not all(map(math.isfinite, values.values())):
@@ -79,7 +78,7 @@ class SpikeGuard(Pack):
         if not (spikes and may_drop):
             return None
         reason = f"spike: {' and '.join(spikes)}"
-        if world.rank == 0:
+        if mesh.world.rank == 0:
             logger.warning("Step %d was dropped for a %s.", event.step, printable(reason))
         return reason
 

@@ -9,15 +9,14 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
-from evtrain.errors import positive, require_count, unknown
+from evtrain.errors import positive, printable, require_count, unknown
 from evtrain.events import EvalEvent, Event, FitEvent, MetricsEvent, TurnEvent
-from evtrain.text import printable
 
 logger = logging.getLogger("evtrain")
 
 
 class _Stopper(Pack):
-    @on("pre_train", pure=True)
+    @on("pre_train")
     def require_fit(self, event: TurnEvent) -> None:
         if not event.in_fit:
             raise ConfigError(f"{self!r} cannot end a loop of your own. Call fit().")

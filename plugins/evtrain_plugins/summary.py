@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from evtrain import ConfigError, Pack, Trainer, on
-from evtrain.errors import require_count
+from evtrain.errors import printable, require_count
 from evtrain.events import Event, TurnEvent
-from evtrain.text import printable
 
 _WHOLE = "(model)"
 _MOST_NAMES = 12

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from evtrain import ConfigError, Layout, Pack, Trainer, wrap
-from evtrain.casting import cast_model
 from evtrain.concerns import Dtypes
 from evtrain.events import PrepareEvent
+from evtrain.toolkit import cast_model
 
 
 class Teacher(Pack):
@@ -29,7 +29,7 @@ class Teacher(Pack):
             raise ConfigError("The teacher shares parameters with the model. Pass a copy.deepcopy.")
         self.module.requires_grad_(False).eval()
 
-    @wrap("prepare", fillers=True)
+    @wrap("prepare")
     def place(self, event: PrepareEvent, proceed: Callable[[], Layout]) -> Any:
         layout = proceed()
         dtypes = event.trainer.declared(Dtypes)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import evtrain
 from evtrain import per_epoch, per_rank, split
-from evtrain.randomness import seed_all
+from evtrain.distributed.randomness import seed_all
 from evtrain_plugins import Checkpoint, ClipNorm, Precision
 from tests.helpers import Net, adam, assert_same, dataset, decay, loader, mse, quiet, record
 from tests.sharding.backends import WITH_VARIANTS, each, each_on_ranks, pack

@@ -70,8 +70,8 @@ def test_a_flipped_bit_anywhere_is_named(saved):
         (lambda f: tensor_file(f).write_bytes(b"cut"), "has 3 bytes"),
         (lambda f: (f / manifest.NAME).unlink(), "has no evtrain-checkpoint.json"),
         (
-            lambda f: (f / manifest.NAME).write_text(json.dumps({"version": 2})),
-            "version 2.*Upgrade",
+            lambda f: (f / manifest.NAME).write_text(json.dumps({"version": 3})),
+            "version 3.*Upgrade",
         ),
         (lambda f: (f / manifest.NAME).write_text(" " * 2**23), "over 4 MiB"),
         (lambda f: (f / manifest.NAME).write_text("[" * 10**5), "damaged"),

@@ -85,5 +85,5 @@ def test_transfers_arrive_whole_and_in_order():
         )
         for i in range(20)
     ]
-    sums = [(a @ a).mean() / 512 + b.sum() + c.sum() for a, b, c in Transfer(device)(batches)]
+    sums = [(a @ a).mean() / 512 + b.sum() + c.sum() for a, b, c in map(Transfer(device), batches)]
     assert torch.stack(sums).tolist() == pytest.approx([i * i + 3 * i + 2 for i in range(20)])

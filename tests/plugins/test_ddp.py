@@ -9,7 +9,7 @@ from evtrain_plugins import DDP
 from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import each, pack, under
 
-pytestmark = [pytest.mark.device, pytest.mark.ranks(2), each(["ddp", "ddp-overlap"])]
+pytestmark = [pytest.mark.device, pytest.mark.ranks(2), each(["ddp", "ddp-torch"])]
 
 
 def test_ranks_start_from_rank_zeros_weights(backend):
@@ -88,11 +88,7 @@ def test_a_layer_thawed_by_hand_is_reduced(backend):
 
 
 def test_reentrant_checkpointing(backend):
-    options = (
-        {}
-        if backend == "ddp" and not torch.cuda.is_available()
-        else {"find_unused_parameters": False}
-    )
+    options = {} if backend == "ddp" else {"find_unused_parameters": False}
 
     def loss(model, batch):
         x = batch[0].clone().requires_grad_()

@@ -55,7 +55,7 @@ def test_all_ranks_stop_with_the_plain_loops_weights(backend):
 def test_early_stopping_reads_no_window(monkeypatch):
     trainer = line_trainer(packs=[EarlyStop()])
     seen = record(trainer, "on_metrics", every=10**6)
-    monkeypatch.setattr("evtrain.reporting.MetricsEvent.sampled", lambda self, _: self)
+    monkeypatch.setattr("evtrain.loop.reporting.MetricsEvent.sampled", lambda self, _: self)
     trainer.fit(DATA * 3, DATA)
     assert seen == [6]
 

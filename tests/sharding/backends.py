@@ -13,8 +13,8 @@ from tests.helpers import Net, adam, mse, quiet
 
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
 VARIANTS = {
-    # What GPUs and several machines get.
-    "ddp-overlap": lambda: DDP(find_unused_parameters=True),
+    # With any option, torch's DistributedDataParallel does the work.
+    "ddp-torch": lambda: DDP(find_unused_parameters=True),
     "fsdp-offload": lambda: FSDP(offload=True, reshard_after_forward=False),
     "zero2-offload": lambda: DeepSpeed(2, offload_optimizer=True),
     "zero3-offload": lambda: DeepSpeed(3, offload_optimizer=True, offload_parameters=True),
@@ -23,7 +23,7 @@ VARIANTS = {
         3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
     ),
 }
-WITH_VARIANTS = [*BACKENDS, "ddp-overlap", "fsdp-offload", "zero2-offload", "zero3-offload"]
+WITH_VARIANTS = [*BACKENDS, "ddp-torch", "fsdp-offload", "zero2-offload", "zero3-offload"]
 
 
 def _marks(name):
@@ -52,7 +52,7 @@ def each_on_ranks(names, plain=False):
     return pytest.mark.parametrize(("world_size", "backend"), cases)
 
 
-everywhere = each_on_ranks([*BACKENDS, "ddp-overlap"], plain=True)
+everywhere = each_on_ranks([*BACKENDS, "ddp-torch"], plain=True)
 
 
 def under(backend, model=None, loss=mse, optimizer=adam, packs=(), **options):

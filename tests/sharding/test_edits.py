@@ -11,7 +11,7 @@ from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import BACKENDS, each, pack
 
 pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
-everywhere = each([*BACKENDS, "ddp-overlap", "zero2-offload"])
+everywhere = each([*BACKENDS, "ddp-torch", "zero2-offload"])
 
 
 def sgd(model):
@@ -177,8 +177,6 @@ def test_reentrant_checkpointing_of_two_calls(backend):
         with pytest.raises(ConfigError, match="use_reentrant=False"):
             trainer.fit(loader(18))
         return
-    if trainer.device.type != "cpu" and backend == "ddp":
-        pytest.skip("needs DDP(find_unused_parameters=False)")
     trainer.fit(loader(18))
     assert_same(trainer, expected(model=Reentrant(), loss=twice))
 
@@ -236,8 +234,8 @@ def test_an_edit_through_the_optimizers_groups_is_not_undone(backend, where):
 
 
 @each(["zero2"])
-@pytest.mark.parametrize("options", [{"pure": False}, {"fillers": True}, {"concern": int}])
-def test_only_a_handler_that_says_so_is_taken_not_to_edit(backend, options):
+@pytest.mark.parametrize("options", [{}, {"fillers": True}, {"concern": int}])
+def test_an_edit_counts_whatever_the_handlers_options(backend, options):
     trainer = build(backend)
     trainer.wrap("backward", lambda event, proceed: (proceed(), shrink(event.model)), **options)
     trainer.fit(loader(18))

@@ -28,7 +28,7 @@ def test_a_stuck_loader_is_reported_outside_the_chosen_steps_too(tmp_path, caplo
 @pytest.mark.ranks(2)
 def test_a_rank_that_keeps_the_others_in_the_backward_pass_is_named(tmp_path):
     trace = Trace(tmp_path, timeout=0.5)
-    trainer = quiet(Net(), packs=[trace, pack("ddp-overlap")])
+    trainer = quiet(Net(), packs=[trace, pack("ddp-torch")])
 
     @trainer.on("pre_backward", once=2)
     def dawdle(event):
@@ -86,7 +86,6 @@ def test_an_untraced_timeout_names_its_signal_and_handler_or_its_wait():
             trainer.emit("on_epoch_end")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(world, "_control", groups[1])
-            patch.setattr(world, "_neighbours", None)
             with pytest.raises(RuntimeError, match=r"0 was waiting for the others in barrier\(\)"):
                 world.barrier()
         world.exchanges -= 1

@@ -10,7 +10,7 @@ import torch
 import evtrain
 from evtrain import ConfigError, Signal, Stage, Trace, on, veto
 from evtrain.events import Event
-from evtrain.needs import Needs
+from evtrain.loop.agenda import agenda_of
 from evtrain.trace import delayed, sink
 from evtrain.trace.reader import open_run
 from evtrain_plugins import ClipNorm
@@ -36,7 +36,9 @@ def test_tracing_changes_no_result_and_no_collective(world_size, watch):
         trainer = quiet(Net(), packs=[ClipNorm(0.5), *packs], accumulate=2)
         before = trainer.world.exchanges
         trainer.fit(loader(), loader(6), epochs=2)
-        return trainer, trainer.world.exchanges - before, Needs(trainer.bus).bits
+        # A trace sees the clip and the verdict where they happen, and asks for nothing else.
+        needs = agenda_of(trainer.bus).needs._replace(clip_in_kernel=None, queued_update=None)
+        return trainer, trainer.world.exchanges - before, needs
 
     (plain, *loop), (trainer, *traced_loop) = fit(), fit(Trace(watch=watch))
     assert traced_loop == loop
@@ -62,7 +64,7 @@ def test_an_untraced_fit_runs_no_tracing_code():
         trainer.fit([rows(1.0)])
     finally:
         sys.setprofile(None)
-    assert any(file.endswith("evtrain/step.py") for file in files)
+    assert any(file.endswith("evtrain/loop/step.py") for file in files)
     assert not any("evtrain/trace/" in file for file in files)
 
 

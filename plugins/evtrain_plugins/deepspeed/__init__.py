@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import evtrain
-from evtrain import ConfigError, Layout, Pack, Trainer, on, replace, veto, wrap
-from evtrain.casting import cast_forward, cast_model
+from evtrain import ConfigError, Layout, Pack, Trainer, on, replace, signals, veto, wrap
 from evtrain.concerns import Clipping, Dtypes, LossScale, Sharding
 from evtrain.errors import require_extra
 from evtrain.events import (
@@ -24,6 +23,7 @@ from evtrain.events import (
     UpdateEvent,
 )
 from evtrain.sharding import require_divisible
+from evtrain.toolkit import cast_forward, cast_model
 from evtrain_plugins.deepspeed import library, sections
 from evtrain_plugins.deepspeed.config import Config
 
@@ -95,12 +95,16 @@ class DeepSpeed(Pack):
         if config.engine_dtype(self._dtypes) == torch.float16:
             trainer.use(_EngineLossScale(self, trainer.claim(LossScale, self)))
 
+    @wrap("convert")
+    def convert_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
+        if self._dtypes is not None:
+            cast_model(event.model, self._dtypes)
+        proceed()
+
     @replace("prepare")
     def start_engine(self, event: PrepareEvent) -> Layout:
         from evtrain_plugins.deepspeed.stages import layout_for
 
-        if self._dtypes is not None:
-            cast_model(event.model, self._dtypes)
         self._layout = layout_for(event.trainer, self.config, self._dtypes, repr(self))
         return self._layout
 
@@ -115,7 +119,7 @@ class DeepSpeed(Pack):
         if self._open_ended is not None and event.last_step is not None:
             self._open_ended.total_num_steps, self._open_ended = event.last_step, None
 
-    @wrap("micro_batch", fillers=True, pure=True)
+    @wrap("micro_batch", fillers=True)
     def mark_boundary(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         if self._open_ended is not None:
             raise ConfigError(
@@ -125,34 +129,36 @@ class DeepSpeed(Pack):
         with self._layout.micro_batch(event.last):
             proceed()
 
-    @wrap("forward", fillers=True, pure=True)
+    @wrap("forward", fillers=True)
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         if self._dtypes is None:
             proceed()
         else:
             cast_forward(event, proceed, self._dtypes.parameters)
 
-    @replace("backward", on_shards=True)
+    @replace("backward")
     def backward(self, event: BackwardEvent) -> None:
         if event.create_graph:
             raise ConfigError(f"{self!r} cannot differentiate with create_graph. Use DDP().")
         self._layout.backward(event.loss, bool(event.retain_graph))
 
-    @replace("clip", fallback=True, on_shards=True)
+    @replace("clip", fallback=True, queued=True)
     def clip(self, event: UpdateEvent) -> None:
         # The engine's own clipping knows only the 2-norm, and under offload misses edits.
         if self._clipping is not None:
             event.gradients.clip(self._clipping)
 
-    @wrap("optimizer_step", fillers=True, on_shards=True)
+    @wrap("optimizer_step", fillers=True)
     def step_engine(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         if event.last:
             self._layout.step()
 
-    @wrap("optimizer_step", fillers=True, on_shards=True, innermost=True)
+    @wrap("optimizer_step", fillers=True, innermost=True)
     def step_shards(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
-        self._layout.step_shards(event.optimizer, proceed)
+        wrappers = event.trainer.bus.plan.handlers(signals.optimizer_step, "wrap")
+        is_wrapped = any(s.pack is not self and not s.options.get("queued") for s in wrappers)
+        self._layout.step_shards(event.optimizer, proceed, is_wrapped)
 
 
 class _EngineLossScale(Pack):
@@ -189,7 +195,7 @@ class _EngineLossScale(Pack):
             self._scalers[phase].raise_error_at_min_scale = False  # another pack's choice
         return self._scalers[phase]
 
-    @wrap("micro_batch", fillers=True, pure=True)
+    @wrap("micro_batch", fillers=True)
     def choose_scaler(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._owner.engine.optimizer.loss_scaler = self._scaler(event.phase)
         proceed()
@@ -202,7 +208,7 @@ class _EngineLossScale(Pack):
         self._overflowed = not math.isfinite(event.grad_norm)
         return f"fp16 overflow at loss scale {scaler.cur_scale:g}" if self._overflowed else None
 
-    @on("on_skip", pure=True)
+    @on("on_skip")
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             self._overflowed = False

@@ -17,11 +17,10 @@ from deepspeed.runtime.config import DeepSpeedConfigError
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from evtrain import ConfigError, Layout, Trainer
-from evtrain.casting import under_autocast
+from evtrain import ConfigError, Layout, Trainer, torch_internals
 from evtrain.concerns import Dtypes
-from evtrain.layout import Shard
-from evtrain.sharding import Idle, Objective, ShardedLayout, place
+from evtrain.sharding import Idle, Objective, Shard, ShardedLayout, place
+from evtrain.toolkit import under_autocast
 from evtrain_plugins.deepspeed import library
 from evtrain_plugins.deepspeed.config import Config
 
@@ -36,9 +35,11 @@ class EngineLayout(ShardedLayout):
         self._linear = F.linear
         self._dirty = self._mid_pass = False
         self._engines_arrivals = 0
-        self.expects_edits = False
-        self._unedited: dict[str, Tensor] = {}
-        self._hooked = self.world.any(any(map(_has_hooks, self.optimizers)))
+        self._in_view = False  # whether hooks or wrappers surround this optimizer step
+        # Where the shards are copies: the model's side of them, from when both last agreed.
+        self._agreed: Tensor | None = None
+        # By name: what the model shows as `p.grad`, and the shard's gradient behind that.
+        self._shown: dict[str, tuple[Tensor | None, Tensor | None]] = {}
         self._members: set[str] = set()
         entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
@@ -66,9 +67,14 @@ class EngineLayout(ShardedLayout):
     def reshard(self) -> dict[str, Shard]:
         # An engine can leave a parameter alone, but cannot take a new one in.
         if self._trainable() <= self._members:
-            return self.shards()
+            return self._shards
         self.engine.destroy()
         return self._start()
+
+    def bind(self, shards: dict[str, Shard]) -> None:
+        self._agreed = None
+        super().bind(shards)
+        self.note_weights()
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         # On CUDA the engine turns off an autocast that is outside it.
@@ -92,31 +98,74 @@ class EngineLayout(ShardedLayout):
         self.stray_gradient = self.arrivals() != self._engines_arrivals
         return super().agree_usage()
 
-    def step_shards(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
-        """Wrappers and hooks work on the model's own tensors, and the optimizer on copies."""
-        if not (self.exposing or self._hooked):
-            step()
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        for name in self._members:
+            if self._shards[name].held is not self.parameters[name]:
+                self._show_gradient(name)
+
+    def adopt_gradient_edits(self) -> None:
+        for name, (shown, piece) in self._shown.items():
+            edited, shard = self.parameters[name].grad, self._shards[name]
+            assert shard.held is not None
+            if edited is shown and (shown is None or shown.is_set_to(piece)):  # type: ignore[arg-type]
+                if shard.held.grad is piece:
+                    continue
+            elif edited is None:
+                shard.held.grad = None
+            elif edited.shape == shard.shape and edited is not shown:
+                self.set_gradient(shard, edited)
+            else:
+                shard.held.grad = edited.detach().to(shard.held).view_as(shard.held)
+            self._show_gradient(name)
+
+    def adopt_edits(self) -> None:
+        """Comparing the model with the shards would not tell which of the two was changed."""
+        super().adopt_edits()
+        if self._agreed is None:
             return
-        self.collect_gradients()
+        pairs = self.copies()
+        pieces = [piece for piece, _ in pairs]
+        if _joined(pieces).equal(self._agreed):
+            return
+        agreed = self._agreed.split([piece.numel() for piece in pieces])
+        for (piece, masters), before in zip(pairs, agreed, strict=True):
+            changed = piece != before
+            for master in masters:
+                master.copy_(torch.where(changed.to(master.device), piece.to(master), master))
+            before.copy_(piece)
+
+    def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
+        """Flat pieces of the model's weights, each with the engine's copies of it."""
+        return []
+
+    def note_weights(self) -> None:
+        """The model has just been given the shards' weights."""
+        pieces, self._agreed = [piece for piece, _ in self.copies()], None
+        if pieces:
+            self._agreed = torch.cat(pieces)
+
+    def step_shards(self, optimizer: Optimizer, step: Callable[[], Any], wrapped: bool) -> None:
+        """Wrappers and hooks work on the model's own tensors, and the optimizer on shards."""
         self.adopt_edits()
-        self.expect_edits(True)
+        hooked = torch_internals.has_step_hooks(optimizer)
+        in_view = self.world.exchange("the optimizer step", (hooked, wrapped))
+        hooked, self._in_view = any(theirs for theirs, _ in in_view), any(map(any, in_view))
         with ExitStack() as hooks:
-            if self._hooked:
+            if hooked:
                 last = optimizer.register_step_pre_hook(lambda *_: self.adopt_edits())
-                first = optimizer.register_step_post_hook(lambda *_: self.publish())
-                ordered: Any = optimizer._optimizer_step_post_hooks
-                ordered.move_to_end(first.id, last=False)
+                first = torch_internals.prepend_step_post_hook(optimizer, lambda *_: self.publish())
                 hooks.callback(last.remove)
                 hooks.callback(first.remove)
             step()
-        self.adopt_edits()
-        self.publish()
-        self.expose_gradients()
+        if self._in_view:
+            self.publish()
 
     def step(self) -> None:
         """After the optimizers: the engine spreads the new weights, and clears its gradients."""
-        if self.exposing:
+        if self._in_view:
             self.adopt_edits()
+        self._shown = {}
         ShardedLayout.drop_gradients(self)
         self.engine.step()
         self.note_weights()
@@ -124,7 +173,7 @@ class EngineLayout(ShardedLayout):
 
     def drop_gradients(self) -> None:
         super().drop_gradients()
-        self._engines_arrivals = 0
+        self._engines_arrivals, self._shown = 0, {}
         if self._dirty:
             self._dirty = False
             self.drop_hidden_gradients()
@@ -132,39 +181,31 @@ class EngineLayout(ShardedLayout):
     def drop_hidden_gradients(self) -> None:
         """What the engine does on an overflow, less the collectives."""
 
-    def own_pieces(self) -> dict[str, Tensor]:
-        """This rank's part of the model's own weights, where the shard is a copy of it."""
-        return {}
-
-    def expect_edits(self, expected: bool) -> None:
-        self.expects_edits = expected
-        self.note_weights()
-
-    def note_weights(self) -> None:
-        """Handlers may change the model or the master copy. Only this tells which they have."""
-        pieces = self.own_pieces() if self.expects_edits else {}
-        self._unedited = {name: piece.clone() for name, piece in pieces.items()}
-
-    def take_edits(self) -> None:
-        """Bring into the master copy those entries of the model's weights that were changed."""
-        for name, piece in self.own_pieces().items():
-            master, before = self.shards()[name].weight, self._unedited.get(name)
-            changed = piece != (master.to(piece) if before is None else before)
-            master.copy_(torch.where(changed.to(master.device), piece.to(master.device), master))
-        self.note_weights()
-
     def stand_in(self, name: str, start: int, weight: Tensor) -> Shard:
         parameter = self.parameters[name]
         shape = torch.Size(getattr(parameter, "ds_shape", parameter.shape))
         held = nn.Parameter(weight) if name in self._members and weight.numel() else None
-        return Shard(shape, start, weight, held)
+        return Shard.run(shape, start, weight, held)
 
     def as_master(self, name: str, gradient: Tensor) -> Tensor:
         """Unscaled, and in the master copy's dtype. In float32 it is the engine's own memory."""
-        weight = self.shards()[name].weight
+        weight = self._shards[name].weight
         gradient = gradient.reshape(-1)[: weight.numel()].to(weight)
         scale = self.engine.optimizer.loss_scale
         return gradient if scale == 1 else gradient / scale
+
+    def _show_gradient(self, name: str) -> None:
+        parameter, shard = self.parameters[name], self._shards[name]
+        if shard.held is not None:
+            piece = shard.held.grad
+        else:
+            piece = shard.weight[:0] if name in self.used else None
+        shown = None if piece is None else parameter.new_empty(()).expand_as(parameter)
+        parameter.grad = shown
+        if shown is not None and piece is not None:
+            shown.data = piece  # assigning `grad` checks the shape, and this does not
+        if shard.held is not None:
+            self._shown[name] = shown, piece
 
     def _trainable(self) -> set[str]:
         return {name for name in self.assigned if self.parameters[name].requires_grad}
@@ -172,7 +213,7 @@ class EngineLayout(ShardedLayout):
     def _start(self) -> dict[str, Shard]:
         # A parameter that was trained once stays a member, and so keeps its optimizer state.
         self._members |= self._trainable()
-        self._unedited = {}
+        self._agreed = None
         members = [p for name, p in self.parameters.items() if name in self._members]
         flags = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
         self.model.requires_grad_(False)
@@ -195,5 +236,5 @@ class EngineLayout(ShardedLayout):
         return self.locate()
 
 
-def _has_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

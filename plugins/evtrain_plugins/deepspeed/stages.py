@@ -12,10 +12,12 @@ from torch import Tensor
 
 from evtrain import ConfigError, Layout, Trainer
 from evtrain.concerns import Dtypes
-from evtrain.layout import Shard
-from evtrain.sharding import find_blocks, place, take_over
+from evtrain.sharding import Shard, find_blocks, place, take_over
+from evtrain.torch_internals import version
 from evtrain_plugins.deepspeed.config import Config
 from evtrain_plugins.deepspeed.engine import EngineLayout
+
+_NO_MODULE = -1
 
 
 def layout_for(trainer: Trainer, config: Config, dtypes: Dtypes | None, name: str) -> EngineLayout:
@@ -45,6 +47,10 @@ class FlatPartitions(EngineLayout):
         if not zero.partition_gradients:
             zero.reduce_gradients = partial(_with_every_gradient, zero, zero.reduce_gradients)
         (self._master,) = zero.single_partition_of_fp32_groups
+        self._slice = zero.parallel_partitioned_bit16_groups[0][self.world.rank].detach()
+        self._is_copy = zero.cpu_offload or self._slice.dtype != self._master.dtype
+        if not self._is_copy:  # so the optimizer steps on the model's own memory, as in stage 3
+            self._master.data = self._slice
         self._offsets: dict[str, int] = {}
         shards = Layout.shards(self)
         for name, shard in shards.items():
@@ -54,12 +60,12 @@ class FlatPartitions(EngineLayout):
                 shards[name] = self.stand_in(name, 0, self._master.detach()[:0])
             else:
                 self._offsets[name] = mapping.hp_fragment_address.start
-                shards[name] = self.stand_in(
-                    name, mapping.lp_fragment_address.start, mapping.hp_fragment.detach()
-                )
+                size = mapping.hp_fragment_address.numel
+                mapping.hp_fragment = weight = self._master.detach()[self._offsets[name] :][:size]
+                shards[name] = self.stand_in(name, mapping.lp_fragment_address.start, weight)
         return shards
 
-    def finish_gradients(self, late: bool) -> None:
+    def finish_gradients(self) -> None:
         zero = self.engine.optimizer
         self._pieces: dict[int, Tensor] = {}
         if zero.cpu_offload:
@@ -72,7 +78,7 @@ class FlatPartitions(EngineLayout):
             for piece in zero.averaged_gradients[0]:
                 self._pieces[offset] = piece
                 offset += piece.numel()
-        super().finish_gradients(late)
+        super().finish_gradients()
         self._pieces = {}
 
     def reduced_gradient(self, name: str) -> Tensor:
@@ -93,15 +99,11 @@ class FlatPartitions(EngineLayout):
             zero._offload_partition_only_param_ids = set()
             zero._offload_unpublished_param_ids = set()
 
-    def own_pieces(self) -> dict[str, Tensor]:
-        shards = self.shards()
-        return {name: shards[name].cut(self.parameters[name].detach()) for name in self._offsets}
-
-    def adopt_edits(self) -> None:
-        super().adopt_edits()
-        self.take_edits()
+    def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
+        return [(self._slice, [self._master.detach()])] if self._is_copy else []
 
     def publish(self) -> None:
+        self.adopt_edits()
         self.engine.optimizer.update_lp_params()
         self.note_weights()
 
@@ -149,47 +151,57 @@ class PartitionedParameters(EngineLayout):
             size = min(width, parameter.ds_numel - start)
             shards[name] = self.stand_in(name, start, piece.detach()[:size])
         self._gather_small_parameters()
-        self._versions = {name: self.parameters[name]._version for name in self.names}
+        small = set(map(id, zero.persistent_parameters))
+        named = {name: self.parameters[name] for name in self.names}
+        self._small = [name for name, p in named.items() if id(p) in small]
+        self._versions = {name: version(p) for name, p in named.items() if id(p) not in small}
         return shards
 
-    def own_pieces(self) -> dict[str, Tensor]:
+    def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
         """Those of the small parameters, which stay gathered."""
-        whole = {name: self.parameters[name].detach() for name in self.names}
-        return {name: self.shards()[name].cut(p) for name, p in whole.items() if p.numel()}
-
-    def expect_edits(self, expected: bool) -> None:
-        if expected:
-            self._gather_small_parameters()
-        super().expect_edits(expected)
+        pairs = []
+        for name in self._small:
+            parameter: Any = self.parameters[name]
+            shard = self._shards[name]
+            partition = parameter.ds_tensor.detach()[: len(shard.weight)]
+            own = shard.cut(parameter.detach()) if parameter.numel() else partition.to(self.device)
+            pairs.append((own, [shard.weight, partition]))
+        return pairs
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        with self._edits_kept():
+        with self._small_parameters_kept():
             return super().call(fn, batch)
 
     def backward(self, loss: Tensor, retain_graph: bool) -> None:
-        with self._edits_kept():
+        with self._small_parameters_kept():
             super().backward(loss, retain_graph)
 
+    def bind(self, shards: dict[str, Shard]) -> None:
+        super().bind(shards)
+        self._homes.clear()  # the engine gives a parameter new memory each time it gathers it
+
     def adopt_edits(self) -> None:
-        self.take_edits()
-        for name, shard in self.shards().items():
+        super().adopt_edits()
+        for name, before in self._versions.items():
             parameter: Any = self.parameters[name]
-            before, self._versions[name] = self._versions[name], parameter._version
-            if parameter.numel():
-                parameter.ds_tensor[: len(shard.weight)].copy_(shard.weight)
-            elif parameter._version != before and parameter.ds_numel:
+            if version(parameter) != before and parameter.ds_numel:
+                self._versions = {each: version(self.parameters[each]) for each in self._versions}
                 raise ConfigError(
                     f"{name} was changed in place, but under {self.lockstep} it is empty between "
                     "passes. Change trainer.layout.shards()[name].weight, and call publish()."
                 )
 
     @contextmanager
-    def _edits_kept(self) -> Iterator[None]:
-        """A pass may let go of the small parameters, and of any edit with them."""
-        if self.expects_edits:
-            self.adopt_edits()
-        yield
-        self.expect_edits(self.expects_edits)
+    def _small_parameters_kept(self) -> Iterator[None]:
+        """A pass would let go of them, and of any edit, unless some module is still using them."""
+        small = self.engine.optimizer.persistent_parameters
+        for parameter in small:
+            parameter.ds_active_sub_modules.add(_NO_MODULE)
+        try:
+            yield
+        finally:
+            for parameter in small:
+                parameter.ds_active_sub_modules.discard(_NO_MODULE)
 
     def reduced_gradient(self, name: str) -> Tensor:
         zero = self.engine.optimizer
@@ -204,10 +216,16 @@ class PartitionedParameters(EngineLayout):
             bucket.clear_params()
         zero.params_already_reduced = dict.fromkeys(zero.params_already_reduced, False)
         if self._mid_pass:
+            EngineLayout.adopt_edits(self)
             zero._partition_all_parameters()
+            self.unpublished = self.world.size > 1  # other ranks may be gone
+            if not self.unpublished:
+                self._gather_small_parameters()
+            self.note_weights()
 
     def publish(self) -> None:
         zero = self.engine.optimizer
+        self.adopt_edits()
         # Small parameters stay gathered between steps, and would keep their old values.
         zero._partition_all_parameters()
         for group in range(len(zero.fp16_groups)):

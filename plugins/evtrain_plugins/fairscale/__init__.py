@@ -10,7 +10,7 @@ from evtrain import ConfigError, Layout, Pack, Trainer, replace, wrap
 from evtrain.concerns import Sharding
 from evtrain.errors import require_extra, unknown
 from evtrain.events import BatchEvent, PrepareEvent, UpdateEvent
-from evtrain.sharding import Selector, require_divisible
+from evtrain.sharding import Selector, ShardingPack, require_divisible
 
 
 class FairScale(Pack):
@@ -48,18 +48,12 @@ def has_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class _SpreadsUpdates(Pack):
-    @wrap("optimizer_step", fillers=True, on_shards=True)
+class _SpreadsUpdates(ShardingPack):
+    @wrap("optimizer_step", fillers=True)
     def broadcast_weights(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         if event.last:
-            event.trainer.layout.adopt_edits()
             event.trainer.layout.publish()
-
-    @wrap("optimizer_step", fillers=True, on_shards=True, innermost=True)
-    def adopt_edits(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
-        event.trainer.layout.adopt_edits()
-        proceed()
 
 
 class OSS(_SpreadsUpdates):
@@ -85,13 +79,13 @@ class ShardedDDP(_SpreadsUpdates):
         self._layout = ShardedDDPLayout(event.trainer)
         return self._layout
 
-    @wrap("micro_batch", fillers=True, pure=True)
+    @wrap("micro_batch", fillers=True)
     def reduce_last(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._layout.reducing = event.last
         proceed()
 
 
-class FullyShardedDataParallel(Pack):
+class FullyShardedDataParallel(ShardingPack):
     """The handlers of `FairScale("fsdp")`."""
 
     def __init__(self, blocks: Selector) -> None:

@@ -11,8 +11,17 @@ from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
 from torch import nn
 
 from evtrain import ConfigError, Trainer
-from evtrain.layout import Shard, own_name
-from evtrain.sharding import Objective, Selector, ShardedLayout, find_blocks, place, take_over
+from evtrain.sharding import (
+    Objective,
+    Selector,
+    Shard,
+    ShardedLayout,
+    find_blocks,
+    own_name,
+    place,
+    take_over,
+)
+from evtrain.torch_internals import own_state
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
 
@@ -81,7 +90,7 @@ class FullyShardedLayout(ShardedLayout):
         """The wrappers' own `state_dict` gathers every parameter."""
         entries: dict[str, Any] = {}
         for name, module in self._modules.items():
-            module._save_to_state_dict(entries, f"{name}." if name else "", True)
+            entries |= own_state(module, f"{name}." if name else "")
         return {own_name(name): entries[name] for name in self._state_names}
 
     def reshard(self) -> dict[str, Shard]:
@@ -92,7 +101,8 @@ class FullyShardedLayout(ShardedLayout):
             weight = parameter.detach()
             if self.world.size > 1:
                 weight = weight[: shape.numel() - start]
-            shards[name] = Shard(shape, start, weight, parameter if name in self.assigned else None)
+            held = parameter if name in self.assigned else None
+            shards[name] = Shard.run(shape, start, weight, held)
         return shards
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
@@ -100,6 +110,7 @@ class FullyShardedLayout(ShardedLayout):
             # Root first. A unit that waited for its own first call would fail in a pass without it.
             for unit in reversed(self._units):
                 unit._lazy_init()
+        self.adopt_edits()
         self._gathered = True
         if torch.is_grad_enabled():
             self._set_gradients_aside()
@@ -109,9 +120,13 @@ class FullyShardedLayout(ShardedLayout):
             if not torch.is_grad_enabled():
                 self.publish()
 
+    def adopt_edits(self) -> None:
+        if not self._gathered:  # or the library itself has assigned `p.data`
+            super().adopt_edits()
+
     def _set_gradients_aside(self) -> None:
         """Its own accumulation fails on a parameter that a later micro-batch does not use."""
-        for name, shard in self.shards().items():
+        for name, shard in self._shards.items():
             if shard.held is not None and (gradient := shard.held.grad) is not None:
                 earlier, shard.held.grad = self._sums.get(name), None
                 self._sums[name] = gradient if earlier is None else earlier.add_(gradient)
@@ -119,11 +134,11 @@ class FullyShardedLayout(ShardedLayout):
     def reduced_gradient(self, name: str) -> torch.Tensor | None:
         return self._sums.pop(name, None)
 
-    def finish_gradients(self, late: bool) -> None:
+    def finish_gradients(self) -> None:
         # It frees a whole parameter when its gradient arrives, so frozen and unused ones remain.
         self.publish()
         self._set_gradients_aside()
-        super().finish_gradients(late)
+        super().finish_gradients()
 
     def drop_gradients(self) -> None:
         super().drop_gradients()

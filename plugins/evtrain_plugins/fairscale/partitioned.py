@@ -8,8 +8,7 @@ from fairscale.optim import OSS
 from torch import Tensor
 
 from evtrain import ConfigError, Layout, Trainer
-from evtrain.layout import Shard
-from evtrain.sharding import Idle, ShardedLayout, place, take_over
+from evtrain.sharding import Idle, Shard, ShardedLayout, place, take_over
 
 
 class _Partitioned(ShardedLayout):
@@ -30,16 +29,20 @@ class _Partitioned(ShardedLayout):
             shard = shards[name]
             shard.owner = id(shard.held) in mine
             if not shard.owner:
-                shard.weight, shard.held = shard.weight.new_empty(0), None
+                shards[name] = shard = Shard.run(
+                    shard.shape, 0, shard.weight.new_empty(0), None, False
+                )
             # OSS broadcasts only what trains, so a frozen weight stays whole on every rank.
             if not self.parameters[name].requires_grad:
-                shard.weight = self.parameters[name].detach()
+                whole = self.parameters[name].detach()
+                shards[name] = Shard.run(shard.shape, 0, whole, shard.held, shard.owner)
         return shards
 
     def after_partition(self) -> None:
         """Build whatever moves the parameters again, before their places are noted."""
 
     def publish(self) -> None:
+        self.adopt_edits()
         self.oss.step()
 
     def whole_weight(self, name: str) -> Tensor:
@@ -65,11 +68,10 @@ class OSSLayout(_Partitioned):
         self._replicated.note_outline()
         return self._replicated.outdated() or super().outdated()
 
-    def finish_gradients(self, late: bool) -> None:
-        self._replicated.finish_gradients(late)
+    def finish_gradients(self) -> None:
+        self._replicated.finish_gradients()
 
     gradients = Layout.gradients
-    expose_gradients = Layout.expose_gradients
     norm = Layout.norm
     read_gradient = Layout.read_gradient
     write_gradient = Layout.write_gradient
@@ -113,7 +115,7 @@ class ShardedDDPLayout(_Partitioned):
         self._hooks = [p.register_post_accumulate_grad_hook(self._arrive) for p in self._reducers]
         self._arm()
 
-    def finish_gradients(self, late: bool) -> None:
+    def finish_gradients(self) -> None:
         used = self.agree_usage()
         for name in reversed(self._waiting):
             parameter = self.parameters[name]
@@ -141,5 +143,3 @@ class ShardedDDPLayout(_Partitioned):
             # Last layers first, which is how a backward pass usually meets them.
             while self._waiting and self.parameters[self._waiting[-1]] in self._arrived:
                 self._reducers[self.parameters[self._waiting.pop()]]()
-
-    expose_gradients = Layout.expose_gradients

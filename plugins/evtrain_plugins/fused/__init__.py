@@ -4,51 +4,41 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer
-from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from evtrain import Pack, Trainer, replace
-from evtrain.concerns import BatchReading
+from evtrain import Pack, Trainer, replace, torch_internals
+from evtrain.concerns import BatchReading, UpdateKernel
 from evtrain.events import BackwardEvent, UpdateEvent
-from evtrain_plugins.fused.kernels import Stepper
+from evtrain_plugins.fused.kernels import Stepper, obstacle
 
 
 class Fused(Pack):
     """Steps Adam, AdamW and SGD on torch's fused kernels, and indexes a TensorDataset by batch.
 
-    It steps aside for anything else: another class or a subclass, a choice of `fused=` or
+    It steps aside for anything else: another class or a subclass, `fused=False` or a
     `foreach=`, step hooks, sparse gradients, a collate function, or loader workers.
     """
 
     name = "fused"
 
     def declarations(self) -> list[object]:
-        return [BatchReading(batch_reader)]
+        return [BatchReading(batch_reader), UpdateKernel(obstacle)]
 
     def setup(self, trainer: Trainer) -> None:
         self._steppers: dict[Optimizer, Stepper] = {}
 
-    @replace("optimizer_step", fallback=True, on_shards=True, divides=True)
+    @replace("optimizer_step", fallback=True, on_shards=True, divides=True, queued=True)
     def step(self, event: UpdateEvent) -> None:
         optimizer = event.optimizer
         if (stepper := self._steppers.get(optimizer)) is None:
             stepper = self._steppers[optimizer] = Stepper(optimizer)
-        if not stepper.step(event.gradients.divisor):
+        if not stepper.step(event.gradients.divisor, event.gradients.skip):
             event.step_optimizer()
 
-    @replace("backward", fallback=True, on_shards=True)
+    @replace("backward", fallback=True)
     def backward(self, event: BackwardEvent) -> None:
-        """The call that `loss.backward()` ends in, without its sorting of arguments."""
-        loss, retain, create = event.loss, event.retain_graph, event.create_graph
-        if create or has_torch_function_unary(loss) or not loss.is_floating_point():
-            loss.backward(retain_graph=retain, create_graph=create)
-            return
-        seed = torch.ones_like(loss)
-        _engine_run_backward(
-            (loss,), (seed,), bool(retain), False, (), allow_unreachable=True, accumulate_grad=True
-        )
+        torch_internals.backward(event.loss, event.retain_graph, event.create_graph)
 
 
 def batch_reader(loader: Any) -> Callable[[Any], Any] | None:

@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from evtrain.layout import local
+from evtrain import torch_internals
+from evtrain.torch_internals import local
 
 Group = dict[str, Any]
 _DTYPES = {
     "cpu": (torch.float32, torch.float64),
     "cuda": (torch.float32, torch.float64, torch.bfloat16, torch.float16),
 }
+_KERNELS = {
+    Adam: torch_internals.fused_adam_ and torch_internals.fused_adamw_,
+    AdamW: torch_internals.fused_adamw_,
+    SGD: torch_internals.fused_sgd_,
+}
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _CHOICES = ("fused", "foreach", "differentiable", "capturable", "amsgrad")
 
 
@@ -28,9 +34,31 @@ class _Call:
     parameters: list[Tensor]
     pieces: list[Tensor]
     state: list[list[Tensor]]
-    one: Tensor
+    steps: Tensor | None  # Adam's counts, of which each parameter's state has a view
     first: bool  # SGD's first step sets the momentum, and not all have theirs together
     plain: bool  # every tensor is contiguous, and none is a DTensor
+
+
+def obstacle(optimizer: Optimizer) -> str | None:
+    """Why the kernels cannot stand in for this optimizer's own step, or None."""
+    if (reason := _class_obstacle(optimizer)) is not None:
+        return reason
+    name = type(optimizer).__name__
+    for group in optimizer.param_groups:
+        chosen = group["fused"] is False or group["foreach"] is not None
+        if chosen or group["differentiable"] or group.get("capturable"):
+            return f"{name} was told how to step, by fused=, foreach= or the like"
+        if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
+            return f"{name} has a tensor for its rate or its betas"
+    return None
+
+
+def _class_obstacle(optimizer: Optimizer) -> str | None:
+    if not _KERNELS.get(type(optimizer)):
+        return f"{type(optimizer).__name__} has no fused kernel"
+    if torch_internals.has_step_hooks(optimizer) or torch_internals.has_patched_step(optimizer):
+        return f"{type(optimizer).__name__} has hooks on its step"
+    return None
 
 
 class Stepper:
@@ -38,29 +66,23 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._is_known = type(optimizer) in (Adam, AdamW, SGD)
         self._kernel = _sgd if type(optimizer) is SGD else _adam
         self._calls: list[_Call] | None = None
         self._outline: list[Any] = []
         self._alive: list[Any] = []
 
-    def step(self, divisor: Tensor | None) -> bool:
+    def step(self, divisor: Tensor | None, skip: Tensor | None) -> bool:
         """Returns False, with nothing changed, if the optimizer's own step must run.
 
-        The kernels divide each gradient by `divisor` as they read it, and write it back.
+        The kernels divide each gradient by `divisor` as they read it, and write it back. They do
+        nothing if `skip` is 1.
         """
-        optimizer = self._optimizer
-        patched = optimizer.__dict__.get("step")
-        if (
-            not self._is_known
-            or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
-            or optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-        ):
+        if _class_obstacle(self._optimizer):
             return False
         if self._take_outline() != self._outline:
+            # State that is made here must not outlast a veto, so this step waits for the verdict.
+            if skip is not None and self._lacks_state() and skip.item():
+                return True
             self._prepare()
         if self._calls is None:
             return False
@@ -68,8 +90,23 @@ class Stepper:
         if None in gradients:
             return False
         for call, own in zip(self._calls, gradients, strict=True):
-            self._kernel(call, own, divisor)  # type: ignore[arg-type]
+            assert own is not None
+            scale = _on_device_of(own[0], divisor)
+            if scale is not None and own[0].element_size() < 4:
+                # The kernel would round otherwise than a clip that handlers can see.
+                torch_internals.foreach_div_(own, scale)
+                scale = None
+            self._kernel(call, own, scale, _on_device_of(own[0], skip))
         return True
+
+    def _lacks_state(self) -> bool:
+        state, is_sgd = self._optimizer.state, type(self._optimizer) is SGD
+        return any(
+            state.get(parameter, {}).get("momentum_buffer" if is_sgd else "exp_avg") is None
+            for group in self._optimizer.param_groups
+            for parameter in group["params"]
+            if parameter.grad is not None and (group["momentum"] if is_sgd else True)
+        )
 
     def _take_outline(self) -> list[Any]:
         optimizer = self._optimizer
@@ -92,22 +129,19 @@ class Stepper:
         optimizer = self._optimizer
         batches = _batches(optimizer)
         self._calls = None if batches is None else [_call(optimizer, *batch) for batch in batches]
-        # Ids are only telling while their objects live.
+        # Keep references, so that Python cannot reuse these ids.
         self._alive = [[*state.values()] for state in optimizer.state.values()]
         is_passing = any(call.first for call in self._calls or ())
         self._outline = [] if is_passing else self._take_outline()
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn
+        torch_internals.mark_stepped(optimizer)
 
 
 def _batches(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], bool]] | None:
     """The parameters that can share a kernel call, or None if the kernel would not do."""
+    if obstacle(optimizer):
+        return None
     batches = []
     for group in optimizer.param_groups:
-        chosen = group["fused"] is not None or group["foreach"] is not None
-        if chosen or group["differentiable"] or group.get("capturable"):
-            return None
-        if any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ()))):
-            return None
         kinds = defaultdict(list)
         for parameter in (p for p in group["params"] if p.grad is not None):
             piece = local(parameter)
@@ -125,29 +159,21 @@ def _batches(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], bool]] | N
 
 
 def _call(optimizer: Optimizer, group: Group, parameters: list[Tensor], first: bool) -> _Call:
-    device = local(parameters[0]).device
+    steps = None
     if type(optimizer) is SGD:
         state = [_moments(optimizer, "momentum_buffer", parameters) if group["momentum"] else []]
     else:
-        steps = _steps(optimizer, parameters, device)
+        steps = _steps(optimizer, parameters)
         state = [_moments(optimizer, name, parameters) for name in ("exp_avg", "exp_avg_sq")]
         state += [
             _moments(optimizer, "max_exp_avg_sq", parameters) if group["amsgrad"] else [],
-            steps,
+            [optimizer.state[parameter]["step"] for parameter in parameters],
         ]
     pieces = list(map(local, parameters))
     plain = all(
         piece is p and piece.is_contiguous() for piece, p in zip(pieces, parameters, strict=True)
     )
-    return _Call(
-        group,
-        parameters,
-        pieces,
-        state,
-        torch.ones((), device=device, dtype=torch.float32),
-        first,
-        plain,
-    )
+    return _Call(group, parameters, pieces, state, steps, first, plain)
 
 
 def _gradients(call: _Call) -> list[Tensor] | None:
@@ -183,20 +209,33 @@ def _moments(optimizer: Optimizer, name: str, parameters: list[Tensor]) -> list[
     return moments
 
 
-def _steps(optimizer: Optimizer, parameters: list[Tensor], device: torch.device) -> list[Tensor]:
-    states = [optimizer.state[parameter] for parameter in parameters]
-    for state in states:
-        step = state.get("step", 0)
-        if not isinstance(step, Tensor) or (step.device, step.dtype) != (device, torch.float32):
-            state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
-    return [state["step"] for state in states]
+def _steps(optimizer: Optimizer, parameters: list[Tensor]) -> Tensor:
+    """All the counts in one tensor, so that one operation advances them."""
+    states, device = [optimizer.state[p] for p in parameters], local(parameters[0]).device
+    counts = [torch.as_tensor(state.get("step", 0.0)) for state in states]
+    if len({count.device for count in counts}) > 1:
+        counts = [count.to(device) for count in counts]
+    steps = torch.stack(counts).to(device, torch.float32)
+    for state, step in zip(states, steps, strict=True):
+        state["step"] = step
+    return steps
 
 
-def _adam(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
+def _on_device_of(gradient: Tensor, number: Tensor | None) -> Tensor | None:
+    return (
+        number if number is None or number.device == gradient.device else number.to(gradient.device)
+    )
+
+
+def _adam(
+    call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None
+) -> None:
     group, (means, squares, maxima, steps) = call.group, call.state
     beta1, beta2 = group["betas"]
-    torch._foreach_add_(steps, call.one, alpha=1)
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    assert call.steps is not None
+    call.steps.add_(_ONE if skip is None else _ONE - skip)
+    is_adamw = group["decoupled_weight_decay"]
+    kernel = torch_internals.fused_adamw_ if is_adamw else torch_internals.fused_adam_
     kernel(
         call.pieces,
         gradients,
@@ -212,12 +251,13 @@ def _adam(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
         amsgrad=group["amsgrad"],
         maximize=group["maximize"],
         grad_scale=divisor,
+        found_inf=skip,
     )
 
 
-def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
+def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None) -> None:
     group = call.group
-    torch._fused_sgd_(
+    torch_internals.fused_sgd_(
         call.pieces,
         gradients,
         call.state[0],
@@ -228,5 +268,6 @@ def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None) -> None:
         nesterov=group["nesterov"],
         maximize=group["maximize"],
         grad_scale=divisor,
+        found_inf=skip,
         is_first_step=call.first,
     )

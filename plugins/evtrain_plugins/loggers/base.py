@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
-from evtrain.errors import require_count
+from evtrain.errors import printable, require_count
 from evtrain.events import EvalEvent, Event, ExceptionEvent, MetricsEvent, UpdateEvent
-from evtrain.randomness import random_state_kept
-from evtrain.text import printable
+from evtrain.toolkit import random_state_kept
 from evtrain_plugins.loggers.vitals import Vitals
 
 logger = logging.getLogger("evtrain")
@@ -87,7 +86,7 @@ class Logger(Pack):
 
     def handlers(self) -> Iterator[tuple[Any, Any]]:
         yield from super().handlers()
-        yield self.record, ("on", "on_metrics", {"every": self.every, "pure": True})
+        yield self.record, ("on", "on_metrics", {"every": self.every})
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.place)
@@ -96,7 +95,7 @@ class Logger(Pack):
         self.close()
         self.place = dict(state) or self.place
 
-    @on("on_load", pure=True)
+    @on("on_load")
     def note_load(self, event: Event) -> None:
         # Nothing is undone until training goes on: an old checkpoint may only be evaluated.
         self.close()
@@ -112,13 +111,17 @@ class Logger(Pack):
         self._ensure_open(event, training=True)
         self._vitals.restart()
 
-    # A wrapper here also has the loop measure the gradient norm, on all ranks and on the device.
-    @wrap("optimizer_step", pure=True)
+    @wrap("optimizer_step", queued=True)
     def note_rates(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         self._vitals.note_rates(event)
         proceed()
 
-    @wrap("evaluation", pure=True)
+    # A listener here also has the loop measure the gradient norm, on all ranks and on the device.
+    @on("post_optimizer_step")
+    def keep_rates(self, event: UpdateEvent) -> None:
+        self._vitals.keep_rates(event.phase)
+
+    @wrap("evaluation")
     def pause_clock(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         began = time.perf_counter()
         proceed()
@@ -134,7 +137,7 @@ class Logger(Pack):
         values |= {name: v for name, v in self._labelled(vitals).items() if name not in values}
         self.write(Row(event.step, event.epoch, time.time(), values))
 
-    @on("on_save", pure=True)
+    @on("on_save")
     def keep_pace_with_checkpoint(self, event: Event) -> None:
         if self._is_open:
             self.sync()

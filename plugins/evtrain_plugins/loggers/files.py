@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from evtrain import ConfigError
-from evtrain.text import printable
+from evtrain.errors import printable
 from evtrain_plugins.loggers.base import AXES, EVERY, Logger, Row
 
 # What reading raises for a line that something else has written.

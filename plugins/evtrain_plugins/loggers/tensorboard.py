@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from evtrain.errors import require_extra
-from evtrain.text import printable
+from evtrain.errors import printable, require_extra
 from evtrain_plugins.loggers.base import EVERY, Logger, Row
 from evtrain_plugins.loggers.files import local_path
 

@@ -21,6 +21,7 @@ class Vitals:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+        self._queued: dict[str | None, dict[int, list[Any]]] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -34,11 +35,15 @@ class Vitals:
         self._began += seconds
 
     def note_rates(self, event: UpdateEvent) -> None:
-        """Keep the rates that this update uses, since the scheduler moves on before the row."""
+        """Note the rates that this update uses, since the scheduler moves on before the row."""
         rates = [group.get("lr") for group in event.optimizer.param_groups]
-        self._rates.setdefault(event.phase, {})[id(event.optimizer)] = [
+        self._queued.setdefault(event.phase, {})[id(event.optimizer)] = [
             rate.clone() if isinstance(rate, Tensor) else rate for rate in rates if rate is not None
         ]
+
+    def keep_rates(self, phase: str | None) -> None:
+        """That update was applied."""
+        self._rates[phase] = self._queued.pop(phase, {})
 
     def take(self) -> dict[str, float]:
         """The values of the interval that ends here, if it has a step."""

@@ -1,0 +1,70 @@
+"""The ranks as a grid: those that divide the data, and those that divide one copy of the model."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from evtrain.distributed.world import World
+from evtrain.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class Mesh:
+    """Each run of `model_size` ranks works on the same batches, and so counts as one.
+
+    Batches, window weights, loss shares, seeds, buffers and metrics follow `data_rank` and
+    `data_size`. Verdicts and stops concern the whole `world`.
+    """
+
+    def __init__(self, world: World, model_size: int = 1) -> None:
+        if world.size % model_size:
+            raise ConfigError(
+                f"The job's {world.size} ranks do not divide into groups of {model_size} that "
+                "share a model. Choose a size that divides them."
+            )
+        self.world, self.model_size, self.data_size = world, model_size, world.size // model_size
+        self.data_rank, self.model_rank = divmod(world.rank, model_size)
+
+    def world_rank(self, data_rank: int) -> int:
+        """The rank at that place in this rank's data-parallel group."""
+        return data_rank * self.model_size + self.model_rank
+
+    def data_peers(self, by_rank: list[T]) -> list[T]:
+        """Of a value for every rank, those of this rank's data-parallel group."""
+        return by_rank[self.model_rank :: self.model_size]
+
+    def exchange(self, purpose: str, value: T) -> list[T]:
+        """The data-parallel group's values. Like the world's exchange, it needs every rank."""
+        return self.data_peers(self.world.exchange(purpose, value))
+
+    def data_group(self, device: torch.device) -> Any:
+        """The process group of the ranks that hold the same part of the model.
+
+        It is never torch's default group, so its traffic cannot get mixed up with a collective
+        inside the model. All ranks must ask for it together.
+        """
+        return _data_group(self.world, self.model_size, device.type)
+
+    def model_group(self, device: torch.device) -> Any:
+        """The process group of the ranks that work on the same batches."""
+        return _model_group(self.world, self.model_size, device.type)
+
+
+@functools.cache
+def _data_group(world: World, model_size: int, device_type: str) -> Any:
+    groups = [range(first, world.size, model_size) for first in range(model_size)]
+    return _own_group(groups, device_type)
+
+
+@functools.cache
+def _model_group(world: World, model_size: int, device_type: str) -> Any:
+    groups = [range(first, first + model_size) for first in range(0, world.size, model_size)]
+    return _own_group(groups, device_type)
+
+
+def _own_group(groups: list[range], device_type: str) -> Any:
+    backend = "gloo" if device_type == "cpu" else None
+    return dist.new_subgroups_by_enumeration(list(map(list, groups)), backend=backend)[0]

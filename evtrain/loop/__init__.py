@@ -1,0 +1,1 @@
+"""Fit, step, window, evaluation and metrics, and saving and restoring them."""

@@ -1,0 +1,180 @@
+"""Passes over data without gradients: evaluate and predict."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count, zip_longest
+from typing import Any
+
+import torch
+from torch import nn
+
+from evtrain import signals
+from evtrain.data.feed import Feed
+from evtrain.data.transfer import Transfer, to_device
+from evtrain.errors import ConfigError
+from evtrain.events import BatchEvent, EvalEvent, LossFunction
+from evtrain.loop.agenda import agenda_of
+from evtrain.loop.feeding import fetch, new_feed
+from evtrain.loop.job import Job, event_fields
+from evtrain.loop.metrics import means
+from evtrain.loop.modes import OptimizerModes, in_eval_mode
+from evtrain.loop.reporting import Reporter
+from evtrain.loop.window import Window, as_filler, form_window
+from evtrain.torch_internals import COMPILED_CHILD
+
+_ABSENT = object()
+
+
+@dataclass
+class _Pass:
+    feed: Feed
+    fn: LossFunction
+    predicting: bool
+    validating: bool = False
+    outputs: list[Any] = field(default_factory=list)
+    logged_at_the_end: dict[str, float] = field(default_factory=dict)
+
+
+class Evaluation:
+    """Ranks go through the data in step, since a sharded forward pass needs them all."""
+
+    def __init__(
+        self, trainer: Job, reporter: Reporter, modes: OptimizerModes, transfer: Transfer
+    ) -> None:
+        self._trainer, self._reporter = trainer, reporter
+        self._modes, self._transfer = modes, transfer
+        self._passes: list[_Pass] = []  # a handler may evaluate inside an evaluation
+        self._feed: Feed | None = None
+
+    @property
+    def running(self) -> bool:
+        return bool(self._passes)
+
+    def feed(self, data: Iterable[Any]) -> Feed:
+        """The last feed is kept, and with it any persistent workers."""
+        self._trainer.world.exchange("evaluate() or predict()", None)
+        if self._feed is None or self._feed.in_epoch or not self._feed.reads(data):
+            self._feed = new_feed(self._trainer, data, evaluating=True)
+        return self._feed
+
+    def evaluate(
+        self, feed: Feed, fn: LossFunction, validating: bool = True
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The means by their own names, and all that `on_metrics` was given."""
+        work = _Pass(feed, fn, predicting=False, validating=validating)
+        metrics = self._run(work).metrics
+        published = work.logged_at_the_end | {f"val/{name}": v for name, v in metrics.items()}
+        self._reporter.publish(published)
+        return metrics, published
+
+    def predict(self, feed: Feed, fn: LossFunction) -> list[Any]:
+        work = _Pass(feed, fn, predicting=True)
+        self._run(work)
+        ranks = self._trainer.mesh.exchange("gathering predictions", work.outputs)
+        rounds = zip_longest(*ranks, fillvalue=_ABSENT)
+        return [output for outputs in rounds for output in outputs if output is not _ABSENT]
+
+    def run_batches(self, event: EvalEvent) -> None:
+        """The default handler of the `evaluation` stage."""
+        work, reporter, plan = self._passes[-1], self._reporter, self._trainer.bus.plan
+        if not work.predicting:
+            plan.emit[signals.on_eval_start](event)
+        with reporter.apart():
+            self._run_feed(work)
+            if work.predicting:
+                return
+            event.metrics.update(means(reporter.meter.samples, self._trainer.mesh))
+            self._trainer.bus.plan.run[signals.finish_evaluation](event)
+            reporter.discard()
+            plan.emit[signals.on_eval_end](event)
+            work.logged_at_the_end = reporter.flush()
+
+    def _run(self, work: _Pass) -> EvalEvent:
+        trainer = self._trainer
+        trainer.layout.catch_up()
+        event = EvalEvent(
+            **event_fields(trainer),
+            predicting=work.predicting,
+            validating=work.validating,
+            metrics={},
+        )
+        self._passes.append(work)
+        try:
+            was_training = self._modes.set(training=False)
+            with in_eval_mode(trainer.model), torch.no_grad():
+                trainer.bus.plan.run[signals.evaluation](event)
+            self._modes.set(was_training)
+        finally:
+            self._passes.pop()
+            work.feed.end()
+        return event
+
+    def _run_feed(self, work: _Pass) -> None:
+        trainer, feed = self._trainer, work.feed
+        weigh = (lambda batch: 1) if work.predicting else trainer.weight
+        purpose = "predict()" if work.predicting else "evaluate()"
+        feed.begin(None)
+        batches, weight = 0, 0.0
+        for index in count():
+            fetched, _ = fetch(trainer, feed, 1, training=False)
+            agenda, last = agenda_of(trainer.bus), feed.ends_within(1)
+            window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, last)
+            self._run_window(work, window, index)
+            feed.advance(1, window.fetched, window.last)
+            batches, weight = batches + window.fetched, weight + window.weight
+            if window.last:
+                break
+        if not batches:
+            raise feed.empty_error(f"data of {purpose}")
+        if not weight:
+            raise ConfigError(
+                "Every batch to evaluate has weight zero, so there is no mean. Check that its "
+                "labels are not all -100, and what weight(batch) gives."
+            )
+
+    def _run_window(self, work: _Pass, window: Window, index: int) -> None:
+        trainer, meter = self._trainer, self._reporter.meter
+        agenda = agenda_of(trainer.bus)
+        for batch in window.batches or window.fillers:
+            meter.weight = sum(window.weights)
+            event = BatchEvent(
+                trainer=trainer,
+                step=trainer.state.step,
+                epoch=trainer.state.epoch,
+                batch=self._transfer(batch),
+                fn=work.fn,
+                weight=meter.weight,
+                index=index,
+                filler=not window.batches,
+                training=False,
+            )
+            if event.filler:
+                with as_filler(trainer):
+                    agenda.filler_plan.run[signals.forward](event)
+            elif work.predicting:
+                work.outputs.append(to_device(agenda.plan.run[signals.forward](event), "cpu"))
+            else:
+                meter.log_output(agenda.plan.run[signals.forward](event))
+                agenda.plan.emit[signals.on_eval_batch](event)
+
+
+def plain_call(model: nn.Module) -> LossFunction:
+    """How `predict` calls this model when it is given no function."""
+    signature = inspect.signature(getattr(model, COMPILED_CHILD, model).forward)
+    parameters = signature.parameters.values()
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    required = [p.name for p in parameters if p.kind in positional and p.default is p.empty]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    # A transformers model would return its keys and values, and they would stay on the device.
+    no_cache = {"use_cache": False} if "use_cache" in signature.parameters else {}
+
+    def call(model: nn.Module, batch: Any) -> Any:
+        if isinstance(batch, Mapping) and all(name in batch for name in required):
+            given = {k: v for k, v in batch.items() if takes_any or k in signature.parameters}
+            return model(**no_cache | given)
+        if type(batch) in (tuple, list) or (isinstance(batch, tuple) and len(required) > 1):
+            return model(*batch[: len(required) or 1])
+        return model(batch)
+
+    return call

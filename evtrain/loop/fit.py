@@ -1,0 +1,223 @@
+"""The loop's outer part: epochs, limits, validation and stopping."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from evtrain import signals
+from evtrain.data.feed import one_shot_error
+from evtrain.distributed.randomness import random_state_kept
+from evtrain.errors import ConfigError, require_count
+from evtrain.events import EpochEvent, FitEvent
+from evtrain.loop.evaluation import Evaluation
+from evtrain.loop.feeding import TrainingData
+from evtrain.loop.interrupts import Interrupts
+from evtrain.loop.job import Job, event_fields
+from evtrain.loop.modes import OptimizerModes
+from evtrain.loop.reporting import Reporter
+from evtrain.loop.training import Training
+
+logger = logging.getLogger("evtrain")
+
+
+class Fit:
+    """Runs `fit`. What comes next follows from the counters, so it can start anywhere."""
+
+    def __init__(
+        self,
+        trainer: Job,
+        training: Training,
+        evaluation: Evaluation,
+        data: TrainingData,
+        reporter: Reporter,
+        modes: OptimizerModes,
+        interrupts: Interrupts,
+    ) -> None:
+        self._trainer, self._state = trainer, trainer.state
+        self._training, self._evaluation, self._data = training, evaluation, data
+        self._reporter, self._modes, self._interrupts = reporter, modes, interrupts
+
+    def __call__(
+        self,
+        train: Iterable[Any],
+        val: Iterable[Any] | None,
+        epochs: int | None,
+        steps: int | None,
+        val_every: int | None,
+    ) -> bool:
+        """Returns whether any rank got SIGTERM."""
+        self._training.require_idle()
+        self._epochs, self._steps, self._val_every = epochs, steps, val_every
+        self._stopped = self._validated = self._terminated = False
+        self._check_arguments(val is not None)
+        self._feed = self._data.choose(train)
+        self._val = None if val is None else self._evaluation.feed(val)
+        self._check_data()
+        self._training.begin()
+        self._data.in_fit = True
+        try:
+            with self._interrupts.caught():
+                self._run()
+        except BaseException as error:
+            self._feed.interrupt(error)
+            raise
+        finally:
+            self._training.end()
+            self._data.in_fit = False
+            del self._feed, self._val  # or their workers would outlive a change of data
+        return self._terminated
+
+    def _run(self) -> None:
+        state, feed = self._state, self._feed
+        self._start()
+        first_step, settled = state.step, state.moment
+        while True:
+            if self._val_every and state.step % self._val_every == 0:
+                self._validate()
+            if feed.finished:
+                self._end_epoch()
+            if state.moment != settled:
+                settled = state.moment
+                self._training.announce(signals.between_steps, in_fit=True)
+            if self._limit_met() or self._agree_to_stop():
+                break
+            if not feed.in_epoch:
+                self._begin_epoch()
+            self._train_window()
+        self._finish(trained=state.step > first_step)
+
+    def _start(self) -> None:
+        state = self._state
+        self._training.announce(signals.pre_train, in_fit=True)
+        self._data.seek(self._feed)
+        if self._val and state.validated:
+            self._val.source.assume_used()
+        if self._epochs is None and self._steps is None:
+            self._epochs = state.epoch + 1
+        self._modes.set(training=True)
+        self._emit_fit(signals.on_fit_start)
+        self._trainer.layout.catch_up()
+        self._say_if_met()
+
+    def _finish(self, trained: bool) -> None:
+        state = self._state
+        self._agree_to_stop()
+        unseen = state.validated < state.step and not (self._val_every and self._validated)
+        if self._val and unseen and trained and not self._stopped:
+            # The last weights deserve it, but a longer fit would not validate here: leave no mark.
+            with random_state_kept(self._trainer.device):
+                self._evaluation.evaluate(self._val, self._trainer.loss)
+            if not state.validated:
+                self._val.source.abandon()  # or persistent workers would have their seeds already
+        self._training.finish()
+        self._emit_fit(signals.on_fit_end)
+        self._reporter.publish(self._reporter.flush())
+        self._training.wait_for_save()
+        self._agree_to_stop()
+
+    def _train_window(self) -> None:
+        trainer, feed = self._trainer, self._feed
+        fetched, following = self._data.fetch(feed)
+        count = trainer.accumulate
+        window = self._training.form_window("fit()", fetched, feed.ends_within(count))
+        window.following = following
+        if window.fetched:
+            self._training.run_window(
+                window, lambda: feed.advance(count, window.fetched, window.last)
+            )
+        elif trainer.world.any(feed.position):
+            feed.advance(0, 0, last=True)
+        else:
+            feed.end()
+            raise feed.empty_error("training data")
+
+    def _begin_epoch(self) -> None:
+        if self._feed.source.one_shot and self._feed.passes:
+            raise one_shot_error("training data")
+        event = EpochEvent(**event_fields(self._trainer))
+        self._trainer.bus.plan.emit[signals.on_epoch_start](event)
+        self._feed.begin(self._state.epoch)
+        self._state.epoch_began = self._state.step
+
+    def _end_epoch(self) -> None:
+        trainer, state, reporter = self._trainer, self._state, self._reporter
+        if self._val_every is None:
+            self._validate()
+        event = EpochEvent(**event_fields(trainer))
+        trainer.schedules.after_epoch()
+        self._feed.end()
+        state.epoch, state.epoch_began = state.epoch + 1, state.step
+        trainer.bus.plan.emit[signals.on_epoch_end](event)
+        reporter.publish(reporter.flush())
+
+    def _validate(self) -> None:
+        if self._val is None or self._state.validated >= self._state.step:
+            return
+        _, metrics = self._evaluation.evaluate(self._val, self._trainer.loss)
+        self._trainer.schedules.after_validation(metrics)
+        self._state.validated, self._validated = self._state.step, True
+
+    def _limit_met(self) -> bool:
+        state, steps, epochs = self._state, self._steps, self._epochs
+        return (steps is not None and state.step >= steps) or (
+            epochs is not None and state.epoch >= epochs
+        )
+
+    def _agree_to_stop(self) -> bool:
+        """Any handler may have asked. The ranks agree before a fetch, which cannot be undone."""
+        own = (self._interrupts.stop_requested, self._interrupts.terminated)
+        for requested, terminated in self._trainer.world.exchange("fit(), between windows", own):
+            self._stopped |= requested or terminated
+            self._terminated |= terminated
+        return self._stopped
+
+    def _emit_fit(self, signal: Any) -> None:
+        trainer, source = self._trainer, self._feed.source
+        length = source.length()
+        batches_per_step = trainer.accumulate * source.stride
+        per_epoch = None if length is None else math.ceil(length / batches_per_step)
+        event = FitEvent(
+            **event_fields(trainer),
+            epochs=self._epochs,
+            steps=self._steps,
+            steps_per_epoch=per_epoch,
+            data=source.data,
+            validates=bool(self._val),
+        )
+        trainer.bus.plan.emit[signal](event)
+
+    def _say_if_met(self) -> None:
+        if self._limit_met() and self._trainer.world.rank == 0:
+            limits = {"epochs": self._epochs, "steps": self._steps}
+            logger.warning(
+                "fit(%s) has nothing to do: %d epochs and %d steps are already done. Limits are "
+                "totals, so raise them to train on.",
+                ", ".join(f"{name}={limit}" for name, limit in limits.items() if limit is not None),
+                self._state.epoch,
+                self._state.step,
+            )
+
+    def _check_arguments(self, validating: bool) -> None:
+        limits = {"epochs": self._epochs, "steps": self._steps, "val_every": self._val_every}
+        for name, limit in limits.items():
+            if limit is not None:
+                require_count(name, limit, least=1 if name == "val_every" else 0)
+        if not validating:
+            if self._val_every is not None:
+                raise ConfigError("val_every is set, but there is no validation data. Pass val.")
+            self._trainer.schedules.require_no_metric()
+        settings = [f"{name}={value}" for name, value in {**limits, "val": validating}.items()]
+        self._trainer.world.require_equal("arguments to fit()", settings)
+
+    def _check_data(self) -> None:
+        """Refuse now what would otherwise fail an epoch later."""
+        several_epochs = self._steps is None and (self._epochs or 0) > self._state.epoch + 1
+        if self._feed.source.one_shot and several_epochs:
+            raise one_shot_error("training data")
+        if self._val is None:
+            return
+        if self._val.source.one_shot and (several_epochs or self._val_every):
+            raise one_shot_error("validation data")
+        if not self._trainer.world.any(self._val.source.length() != 0):
+            raise self._val.empty_error("validation data")

@@ -1,0 +1,143 @@
+"""Named values, kept on their device until someone reads them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtrain.distributed.mesh import Mesh
+from evtrain.errors import ConfigError
+
+Samples = list[tuple[Tensor | float, float]]
+_FOLD_AT = 1024
+
+
+class Meter:
+    """Weighted values by name, on this rank."""
+
+    __slots__ = ("samples", "weight")
+
+    def __init__(self) -> None:
+        self.samples: dict[str, Samples] = {}
+        # The weight of the batch at hand. It is zero in a filler, whose values do not count.
+        self.weight = 1.0
+
+    def add(self, name: str, value: Tensor | float) -> None:
+        if not self.weight:
+            return
+        samples = self.samples.setdefault(name, [])
+        samples.append((value, self.weight))
+        if len(samples) == _FOLD_AT:
+            samples[:] = _folded(samples)
+
+    def snapshot(self) -> dict[str, Samples]:
+        return {name: list(entries) for name, entries in self.samples.items()}
+
+    def restore(self, snapshot: dict[str, Samples]) -> None:
+        self.samples.clear()
+        self.samples.update({name: list(entries) for name, entries in snapshot.items()})
+
+    def log(self, name: str, value: Any) -> None:
+        """Add a user's value, which may be anything, and may change in place later."""
+        if not isinstance(name, str):
+            raise ConfigError(f"The name of a metric must be a string, not {name!r}.")
+        if isinstance(value, Tensor) and value.numel() == 1:
+            self.add(name, value.detach().clone().reshape(()))
+        elif isinstance(value, Real):
+            self.add(name, float(value))
+        else:
+            raise ConfigError(
+                f"The metric {name!r} is {describe(value)}. Log one number, such as its mean."
+            )
+
+    def log_output(self, output: Any, prefix: str = "") -> None:
+        """Add a loss, or the scalars of a mapping, passing over logits and the like."""
+        if isinstance(output, Tensor) and not output.ndim:
+            self.add(f"{prefix}loss", output.detach())
+        elif isinstance(output, Mapping):
+            for name, value in output.items():
+                is_scalar = isinstance(value, Real) or (
+                    isinstance(value, Tensor) and not value.ndim
+                )
+                if is_scalar or name == "loss":
+                    self.log(f"{prefix}{name}", value)
+        else:
+            self.log(f"{prefix}loss", output)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _folded(samples: Samples) -> Samples:
+    """The same weighted mean from two entries at most, without reading the device."""
+    folded: Samples = []
+    if numbers := [(v, w) for v, w in samples if not isinstance(v, Tensor)]:
+        weight = sum(w for _, w in numbers)
+        folded.append((sum(v * w for v, w in numbers) / weight, weight))
+    if tensors := [(v, w) for v, w in samples if isinstance(v, Tensor)]:
+        device = tensors[0][0].device
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        values = torch.stack([value.to(device, dtype) for value, _ in tensors])
+        weights = [w for _, w in tensors]
+        total = values @ torch.tensor(weights, dtype=dtype, device=device)
+        folded.append((total / sum(weights), sum(weights)))
+    return folded
+
+
+def totals(samples: Mapping[str, Samples]) -> dict[str, list[float]]:
+    """Each name's weighted sum and total weight, from one read for each dtype on a device."""
+    sums = {name: [0.0, 0.0] for name in samples}
+    unread = defaultdict(list)
+    for name, entries in samples.items():
+        for value, weight in entries:
+            sums[name][1] += weight
+            if isinstance(value, Tensor):
+                unread[value.device, value.dtype].append((name, value, weight))
+            else:
+                sums[name][0] += value * weight
+    for group in unread.values():
+        values = torch.stack([value for _, value, _ in group]).tolist()
+        for (name, _, weight), number in zip(group, values, strict=True):
+            sums[name][0] += number * weight
+    return sums
+
+
+def means(samples: Mapping[str, Samples], mesh: Mesh | None = None) -> dict[str, float]:
+    """Weighted means by name: over the data-parallel ranks, whose names may differ, or this one."""
+    own = totals(samples)
+    merged: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for rank in [own] if mesh is None else mesh.exchange("reducing metrics", own):
+        for name, (total, weight) in rank.items():
+            merged[name][0] += total
+            merged[name][1] += weight
+    return {name: total / weight for name, (total, weight) in merged.items()}
+
+
+class LazyMeans(Mapping[str, float]):
+    """This rank's means. The device is read when the first one is asked for."""
+
+    def __init__(self, samples: Mapping[str, Samples]) -> None:
+        self._samples = samples
+
+    @cached_property
+    def _means(self) -> dict[str, float]:
+        return means(self._samples)
+
+    def __getitem__(self, name: str) -> float:
+        return self._means[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._samples)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __repr__(self) -> str:
+        return repr(self._means)

@@ -1,0 +1,320 @@
+"""One training step, from a window of batches to an update. It reads from top to bottom."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from evtrain import signals
+from evtrain.data.transfer import Transfer
+from evtrain.events import BackwardEvent, BatchEvent, NormEvent, StepEvent, UpdateEvent
+from evtrain.loop.agenda import agenda_of
+from evtrain.loop.changes import Changes
+from evtrain.loop.checks import check_loss
+from evtrain.loop.interrupts import Interrupts
+from evtrain.loop.job import Job, event_fields
+from evtrain.loop.metrics import LazyMeans, Samples
+from evtrain.loop.preparing import refresh
+from evtrain.loop.reporting import Reporter
+from evtrain.loop.verdict import Verdict, agreed_veto
+from evtrain.loop.window import Window, as_filler, in_pieces
+from evtrain.parallel.buffers import WindowBuffers
+from evtrain.parallel.gradients import Gradients
+from evtrain.parallel.optimizers import needs_closure
+
+ZERO_WEIGHT = "the window's total weight is zero"
+
+
+class Step:
+    """The inner loop. Its public methods, after `run`, are the default handlers of stages."""
+
+    _verdict: Verdict
+
+    def __init__(
+        self,
+        trainer: Job,
+        reporter: Reporter,
+        changes: Changes,
+        interrupts: Interrupts,
+        transfer: Transfer,
+    ) -> None:
+        self._trainer, self._state, self._world = trainer, trainer.state, trainer.world
+        self._reporter, self._changes = reporter, changes
+        self._interrupts, self._transfer = interrupts, transfer
+        self._buffers = WindowBuffers(trainer.model)
+        self.under_way = False
+        # The handler that last made the host read the norm before the update, for `explain()`.
+        self.norm_reader: str | None = None
+
+    def run(self, window: Window, advance: Callable[[], None]) -> dict[str, Samples]:
+        """Run a window, and return what was logged in it. `advance` moves the data past it."""
+        trainer, state, reporter = self._trainer, self._state, self._reporter
+        self._window, self._needs, self._layout = window, window.needs, trainer.layout
+        self._agenda = agenda_of(trainer.bus)
+        self._plan = plan = self._agenda.plan
+        if window.changes:
+            self._changes.apply()
+        logged, updates = reporter.meter.samples, state.updates
+        event = StepEvent(
+            trainer=trainer,
+            step=state.step,
+            epoch=state.epoch,
+            weight=window.weight,
+            _batches=window.batches,
+            _metrics=partial(LazyMeans, logged),
+        )
+        self.under_way = True
+        try:
+            plan.emit[signals.pre_step](event)
+            reason = plan.judge[signals.pre_step](event)
+            reason = agreed_veto(self._world, reason) if self._needs.step_verdict else reason
+            if reason or not window.weight:
+                event.reason = reason or ZERO_WEIGHT
+                plan.emit[signals.on_skip](event)
+            else:
+                self._run_phases(event)
+        except BaseException:
+            # The window has either happened or not, so that another fit can follow.
+            if state.updates > updates:
+                self._count(advance)
+            self._interrupts.holding = self.under_way = False
+            reporter.discard()
+            self._undo()
+            raise
+        self._count(advance)
+        self._interrupts.release()
+        plan.emit[signals.post_step](event)
+        reporter.take()
+        if self._needs.metrics:
+            reporter.after_window(logged, window.metrics_span)
+        return logged
+
+    def _run_phases(self, event: StepEvent) -> None:
+        dropped = None
+        for phase in self._trainer.phases:
+            if (event.step + 1) % phase.every:
+                continue
+            self._phase, event.phase, event.reason = phase, phase.name, None
+            self._logged_before: dict[str, Samples] | None = None
+            self._plan.run[signals.step](event)
+            if event.reason:
+                dropped = dropped or event.reason
+                self._undo()
+                self._plan.emit[signals.on_skip](event)
+        event.phase, event.reason = None, dropped
+
+    def train(self, event: StepEvent) -> None:
+        """The whole update: forward, backward, the verdict, clipping and the optimizer step."""
+        plan, needs, phase, state = self._plan, self._needs, self._phase, self._state
+        self._begin(event)
+        update = self._new_update()
+        reason = self._accumulate(update) or self._judge(update)
+        if not reason:
+            # The guards may have answered on the device, which then skips the update if they say
+            # so. The host reads their answer afterwards, while the device has work to do.
+            self._clip(update, in_kernel=needs.clip_in_kernel and len(phase.optimizers) == 1)
+            self._interrupts.holding = True
+            for update.optimizer in phase.optimizers:
+                plan.run[signals.optimizer_step](update)
+            update.gradients.divisor = update.gradients.skip = None
+            reason = self._verdict.read()
+        event.reason = reason
+        if reason:
+            self._undo()
+            return
+        self._trainer.schedules.after_update(phase)
+        state.updates += 1
+        if phase.name is not None:
+            state.phase_updates[phase.name] = state.phase_updates.get(phase.name, 0) + 1
+        self._buffers.keep(self._trainer.mesh, self._window.leader)
+        plan.emit[signals.post_optimizer_step](update)
+
+    def _begin(self, event: StepEvent) -> None:
+        layout, window, meter = self._layout, self._window, self._reporter.meter
+        if self._logged_before is None:
+            self._logged_before = meter.snapshot()
+        else:  # a wrapper has called the stage again, after an error
+            meter.restore(self._logged_before)
+            self._buffers.undo()
+        if layout.outdated():
+            refresh(self._trainer)
+            self._buffers = WindowBuffers(layout.model)
+        layout.drop_gradients()
+        if self._needs.undo:
+            self._buffers.save()
+        if event.batches_seen:
+            self._transfer.forget()
+        self._batches, self._weights = in_pieces(window, event.pieces, self._trainer.weight)
+
+    def _accumulate(self, update: UpdateEvent, judging: bool = True) -> str | None:
+        """Run the micro-batches, and finish their gradients. Returns the reason if vetoed."""
+        meter, weights, final = self._reporter.meter, self._weights, len(self._batches) - 1
+        self._batch_veto: str | None = None
+        self._judging = judging
+        for index, batch in enumerate(self._batches):
+            filler = index >= len(weights) or self._batch_veto is not None
+            if filler and self._world.size == 1:
+                break
+            meter.weight = weight = 0.0 if filler else weights[index]
+            event = BatchEvent(
+                trainer=update.trainer,
+                step=update.step,
+                epoch=update.epoch,
+                batch=self._transfer(batch),
+                fn=self._phase.loss,
+                weight=weight,
+                share=weight / self._window.weight,
+                index=index,
+                last=index == final,
+                filler=filler,
+                phase=update.phase,
+            )
+            if filler:
+                with as_filler(self._trainer), self._buffers.kept():
+                    self._agenda.filler_plan.run[signals.micro_batch](event)
+            else:
+                self._plan.run[signals.micro_batch](event)
+        meter.weight = 1.0
+        if self._window.following is not None:
+            # The device is busy with the backward pass, and the copy runs beside it.
+            self._transfer.copy_ahead(self._window.following)
+            self._window.following = None
+        if self._needs.batch_verdict and (reason := agreed_veto(self._world, self._batch_veto)):
+            return reason
+        self._plan.run[signals.finish_gradients](update)
+        return None
+
+    def forward_and_backward(self, event: BatchEvent) -> None:
+        plan = self._agenda.filler_plan if event.filler else self._plan
+        plan.run[signals.forward](event)
+        plan.emit[signals.pre_backward](event)
+        loss = check_loss(event.loss, event.output)
+        self._reporter.meter.log_output(event.output, self._phase.prefix)
+        if self._judging and (veto := plan.judge[signals.pre_backward](event)):
+            self._batch_veto, plan = veto, self._agenda.filler_plan
+            # Other ranks go on until the window's end, and wait for this one's backward pass.
+            if self._world.size == 1:
+                return
+        # Backends average over the data-parallel ranks, so each share counts that many times.
+        scale = event.share * self._trainer.mesh.data_size * event.loss_scale
+        backward = BackwardEvent(
+            trainer=event.trainer,
+            step=event.step,
+            epoch=event.epoch,
+            loss=loss if scale == 1 else loss * scale,
+            batch=event.batch,
+            last=event.last,
+            filler=event.filler,
+            retain_graph=event.retain_graph,
+            create_graph=event.create_graph,
+            phase=event.phase,
+        )
+        plan.run[signals.backward](backward)
+        plan.emit[signals.post_backward](event)
+
+    def call_model(self, event: BatchEvent) -> object:
+        return self._trainer.layout.call(event.fn, event.batch)
+
+    def differentiate(self, event: BackwardEvent) -> None:
+        event.loss.backward(retain_graph=event.retain_graph, create_graph=event.create_graph)
+
+    def finish_gradients(self, event: UpdateEvent) -> None:
+        self._layout.finish_gradients()
+        if event.phase is not None:
+            for name, groups in self._layout.assigned.items():
+                if groups.keys().isdisjoint(event.optimizers):
+                    self._layout.drop_gradient(name)
+
+    def measure_norm(self, event: NormEvent) -> Tensor:
+        return self._trainer.layout.norm(event.norm_type)
+
+    def _judge(self, update: UpdateEvent) -> str | None:
+        """Listeners, then guards. Returns the reason if the host already knows of a veto."""
+        plan, needs, gradients = self._plan, self._needs, update.gradients
+        if needs.gradient_listeners:
+            gradients.lend(plan.emit[signals.pre_optimizer_step], update)
+            gradients.measured = None
+        else:
+            plan.emit[signals.pre_optimizer_step](update)
+        if needs.norm:
+            gradients.norm()
+        plan.judge[signals.pre_optimizer_step](update)
+        self._log_norm(gradients)
+        self.norm_reader = self._verdict.reader
+        return self._verdict.close(
+            agree=needs.update_verdict,
+            may_wait=needs.queued_update,
+            norms_agree=self._layout.sharded or not needs.gradient_listeners,
+        )
+
+    def _clip(self, update: UpdateEvent, in_kernel: bool) -> None:
+        gradients, clip = update.gradients, self._plan.run[signals.clip]
+        gradients.leaves_clip = in_kernel
+        if self._needs.clip_wrappers:
+            gradients.lend(clip, update)
+        else:
+            clip(update)
+        self._log_norm(gradients)
+
+    def step_optimizer(self, event: UpdateEvent) -> None:
+        if self._verdict.read():  # `optimizer.step` takes no skip flag
+            return
+        event.gradients.divide()
+        if not needs_closure(event.optimizer):
+            event.optimizer.step()
+            return
+        # The optimizer's first evaluation is the one that the window has just had.
+        first = [self._reporter.mean_loss(self._phase.prefix)]
+        event.optimizer.step(lambda: first.pop() if first else event.closure())  # type: ignore[arg-type,return-value]
+
+    def _closure(self) -> Tensor:
+        """The same passes at the weights as they are now, past no guard. Nothing is logged."""
+        verdict, update = self._verdict, self._new_update()
+        self._verdict = verdict
+        with self._reporter.apart():
+            self._layout.drop_gradients()
+            with torch.enable_grad():
+                self._accumulate(update, judging=False)
+            self._clip(update, in_kernel=False)
+            return self._reporter.mean_loss(self._phase.prefix)
+
+    def _new_update(self) -> UpdateEvent:
+        phase = self._phase
+        gradients = Gradients(self._layout, phase.name, self._measure, self._agenda.divides)
+        self._verdict = Verdict(gradients, self._world)
+        return UpdateEvent(
+            trainer=self._trainer,
+            step=self._state.step,
+            epoch=self._state.epoch,
+            gradients=gradients,
+            optimizer=phase.optimizers[0],
+            optimizers=phase.optimizers,
+            closure=self._closure,
+            phase=phase.name,
+            _add_answer=self._verdict.add,
+            _default_step=self.step_optimizer,
+        )
+
+    def _measure(self, norm_type: float) -> Tensor:
+        event = NormEvent(**event_fields(self._trainer), norm_type=norm_type)
+        norm: Tensor = self._plan.run[signals.grad_norm](event)
+        return norm
+
+    def _log_norm(self, gradients: Gradients) -> None:
+        if gradients.measured is not None:
+            samples = self._reporter.meter.samples
+            samples[f"{self._phase.prefix}grad_norm"] = [(gradients.measured.tensor, 1.0)]
+
+    def _undo(self) -> None:
+        """Drop the gradients, and put the buffers back. It runs no collective."""
+        self._layout.drop_gradients()
+        self._buffers.undo()
+
+    def _count(self, advance: Callable[[], None]) -> None:
+        state, window = self._state, self._window
+        self._interrupts.holding, self.under_way = True, False
+        state.step += 1
+        state.micro_steps += window.fetched
+        state.items += window.weight
+        advance()

@@ -1,0 +1,126 @@
+"""A window: the micro-batches of all ranks, weighted as one large batch."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from evtrain.data.batches import cut_batch
+from evtrain.data.transfer import to_device
+from evtrain.distributed.mesh import Mesh
+from evtrain.distributed.randomness import random_state_kept
+from evtrain.errors import ConfigError
+from evtrain.loop.agenda import Agenda, Needs
+from evtrain.loop.job import Job
+
+
+@dataclass(slots=True)
+class Window:
+    """This rank's part, and what all ranks have agreed."""
+
+    batches: list[Any]  # this rank's, without those of weight zero
+    weights: list[float]
+    weight: float  # over all ranks
+    fetched: int  # batches that all ranks took from the data, those of weight zero included
+    last: bool  # the data ends here
+    changes: bool  # freeze, unfreeze or set_lr has been called
+    metrics_span: int
+    needs: Needs
+    fillers: Sequence[Any] = ()  # sound batches to run at weight zero, to keep pace with the others
+    leader: int = 0  # the first data-parallel rank with a batch of its own
+    following: Any = None  # the next window's first batch, if it may be copied ahead
+
+
+def form_window(
+    mesh: Mesh,
+    purpose: str,
+    fetched: list[Any],
+    weigh: Callable[[Any], float],
+    agenda: Agenda,
+    last: bool = False,
+    changes: bool = False,
+    metrics_span: int = 0,
+) -> Window:
+    """Weigh this rank's batches, and agree the rest in one small collective."""
+    batches, weights = [], []
+    for batch in fetched:
+        if weight := _weight_of(batch, weigh):
+            batches.append(batch)
+            weights.append(weight)
+    own, world = (sum(weights), len(fetched), last, changes, metrics_span), mesh.world
+    if world.size == 1:
+        return Window(batches, weights, *own, agenda.needs)
+
+    ranks = world.exchange(purpose, (*own, len(batches), tuple(agenda.needs), agenda.digest))
+    totals, taken, lasts, changed, spans, counts, needs, digests = map(
+        list, zip(*ranks, strict=True)
+    )
+    if len(set(digests)) > 1:
+        world.require_equal("stage handlers", agenda.structure)
+    totals, taken, counts = map(mesh.data_peers, (totals, taken, counts))
+    window = Window(
+        batches=batches,
+        weights=weights,
+        weight=sum(totals),
+        fetched=sum(taken),
+        last=all(lasts),
+        changes=any(changed),
+        metrics_span=max(spans),
+        needs=Needs.of_all(needs),
+    )
+    if window.weight:
+        window.leader = next(rank for rank, count in enumerate(counts) if count)
+        example = batches[0] if batches else None
+        if not all(counts):
+            lender = window.leader * mesh.model_size
+            lent = world.broadcast(
+                to_device(example, "cpu") if world.rank == lender else None, lender
+            )
+            example = example if batches else lent
+        # Copies, since a loss function may take its batch apart.
+        window.fillers = [copy.deepcopy(example) for _ in range(max(counts) - len(batches))]
+    return window
+
+
+def in_pieces(
+    window: Window, pieces: int, weigh: Callable[[Any], float]
+) -> tuple[list[Any], list[float]]:
+    """This rank's batches and fillers cut smaller, and the weights of those that are no fillers."""
+    if pieces == 1:
+        return [*window.batches, *window.fillers], window.weights
+    batches, weights = [], []
+    for batch, weight in zip(window.batches, window.weights, strict=True):
+        parts = [(part, _weight_of(part, weigh)) for part in cut_batch(batch, pieces)]
+        total = sum(own for _, own in parts)
+        batches += [part for part, own in parts if own]
+        weights += [weight * own / total for _, own in parts if own]
+    for filler in window.fillers:
+        batches.append(max(cut_batch(filler, pieces), key=weigh))
+    return batches, weights
+
+
+@contextmanager
+def as_filler(trainer: Job) -> Iterator[None]:
+    """What runs inside draws no random number, and gives other ranks no rows to gather."""
+    trainer.world.filling = True
+    try:
+        with random_state_kept(trainer.device):
+            yield
+    finally:
+        trainer.world.filling = False
+
+
+def _weight_of(batch: Any, weigh: Callable[[Any], float]) -> float:
+    given = weigh(batch)
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(
+            f"weight(batch) gave {given!r}. It must give the number of items that the loss is a "
+            "mean over: one finite number, zero or more."
+        )
+    return weight

@@ -1,0 +1,1 @@
+"""Where a model's tensors live: layouts, shards, placement, buffers and casting."""

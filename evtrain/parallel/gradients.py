@@ -1,0 +1,140 @@
+"""The window's gradients, the same under every layout, with one norm for all who need it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtrain import torch_internals
+from evtrain.concerns import Clipping
+from evtrain.data.transfer import Readback
+from evtrain.errors import ConfigError, unknown
+from evtrain.parallel.layout import Layout
+
+# torch's clip_grad_norm_ adds this to the norm.
+_EPSILON = 1e-6
+
+
+class Gradients:
+    """What `event.gradients` is. Call its methods on all ranks together.
+
+    An `optimizer_step` with `divides=True` may find a clip left for it in `divisor`. One with
+    `queued=True` may find a flag in `skip`, and must then change nothing if that is 1.
+    """
+
+    def __init__(
+        self, layout: Layout, phase: str | None, measure: Callable[[float], Tensor], divides: bool
+    ) -> None:
+        self._layout, self._phase, self._measure, self._divides = layout, phase, measure, divides
+        self._lent = False
+        self.leaves_clip = False
+        self.divisor: Tensor | None = None
+        self.skip: Tensor | None = None
+        # The 2-norm once it is measured, and what is derived from it.
+        self.measured: Readback | None = None
+        self.nonfinite_flag: Tensor | None = None
+
+    def norm(self, norm_type: float = 2.0) -> Tensor:
+        """The global norm, on the device."""
+        if norm_type != 2:
+            return self._measure(norm_type)
+        if self.measured is None or self._lent:
+            self.measured, self.nonfinite_flag = Readback(self._measure(2.0)), None
+        return self.measured.tensor
+
+    def reading(self) -> Readback:
+        """The global 2-norm, for one rank alone. A sharded one was measured by all beforehand."""
+        if self.measured is None or (self._lent and not self._layout.sharded):
+            self.norm()
+        assert self.measured is not None
+        return self.measured
+
+    def nonfinite(self) -> Tensor:
+        """Whether the norm is NaN or infinite, as a boolean on the device."""
+        norm = self.reading().tensor
+        if self.nonfinite_flag is None:
+            # The difference is 0 or NaN. `isfinite` would take five kernels.
+            self.nonfinite_flag = (norm - norm).bool()
+        return self.nonfinite_flag
+
+    def lend(self, handlers: Callable[[Any], Any], event: Any) -> None:
+        """Run handlers that are free to change the gradients, so that no norm can be reused."""
+        sharded = self._layout.sharded
+        if sharded:
+            self.norm()
+        self._lent = True
+        handlers(event)
+        if sharded:  # so that a rank whose handler called for the others gets an error, not a hang
+            self._layout.world.exchange("the handlers of the gradients", None)
+        self._lent = False
+
+    def scale(self, factor: Tensor | float) -> None:
+        """Multiply every gradient."""
+        if pieces := self._layout.gradients():
+            if isinstance(factor, Tensor):
+                factor = factor.to(pieces[0].device)
+            elif pieces[0].is_cpu:  # where a number would be made a tensor again for each piece
+                is_single = pieces[0].dtype == torch.float32
+                factor = _constant(factor, torch.float32 if is_single else torch.float64)
+            torch_internals.foreach_mul_(pieces, factor)
+
+    def clip(self, clipping: Clipping) -> None:
+        """Clip as torch's `clip_grad_norm_` or `clip_grad_value_` would on one process.
+
+        With `leaves_clip`, and an optimizer step that divides, the work is left in `divisor`.
+        """
+        limit, order = clipping.limit(self._phase), clipping.norm_type
+        if limit is None:
+            return
+        if clipping.by == "value":
+            if pieces := self._layout.gradients():
+                torch_internals.foreach_clamp_min_(pieces, -limit)
+                torch_internals.foreach_clamp_max_(pieces, limit)
+            return
+        norm = self.norm(order)
+        self._lent = False  # the norm from before clipping is the one that stays
+        known = self.reading().known if order == 2 else None
+        if known is not None and known + _EPSILON < 0.999 * limit:
+            return
+        if not self._divides or order != 2 or norm.dtype != torch.float32:
+            self.scale((limit / (norm + _EPSILON)).clamp(max=1.0))
+            return
+        self.divisor = norm.add(_constant(_EPSILON)).div_(_constant(limit)).clamp_min_(1.0)
+        if not self.leaves_clip:
+            self.divide()
+
+    def divide(self) -> None:
+        """Apply the `divisor`, if there is one."""
+        if self.divisor is not None and (pieces := self._layout.gradients()):
+            torch_internals.foreach_div_(pieces, self.divisor.to(pieces[0].device))
+        self.divisor = None
+
+    def read(self, name: str) -> Tensor | None:
+        self._meet(f"grad({name!r})", name)
+        return self._layout.read_gradient(name)
+
+    def write(self, name: str, value: Tensor) -> None:
+        self._meet(f"set_grad({name!r})", name)
+        shape = self._layout.shape(name)
+        if not isinstance(value, Tensor) or value.shape != shape:
+            raise ConfigError(f"set_grad({name!r}) needs a tensor of shape {list(shape)}.")
+        if not self._layout.parameters[name].requires_grad:
+            raise ConfigError(f"{name} is frozen, so it has no gradient to set. Unfreeze it first.")
+        self._layout.write_gradient(name, value.detach())
+        self.measured = None
+        if self._layout.sharded:
+            self.norm()
+
+    def _meet(self, purpose: str, name: str) -> None:
+        if name not in self._layout.parameters:
+            raise unknown("parameter", name, self._layout.parameters)
+        if self._layout.sharded:
+            self._layout.world.exchange(purpose, None)
+
+
+@functools.lru_cache
+def _constant(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An operation would make a tensor of a Python number each time, at more than its own cost."""
+    return torch.scalar_tensor(value, dtype=dtype, device="cpu")

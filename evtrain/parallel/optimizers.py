@@ -1,0 +1,181 @@
+"""The user's optimizers keep running under every backend, on this rank's shards."""
+
+import copy
+import functools
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from evtrain.errors import ConfigError
+from evtrain.parallel.layout import Layout, ModelOwner, Shard
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_taken: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+class Idle(Optimizer):
+    """Given to a backend that wants an optimizer, so that its step only spreads new weights."""
+
+    def __init__(self, params: Any, **defaults: Any) -> None:
+        super().__init__(params, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+def take_over(trainer: ModelOwner, backend: str, *, stand_ins: bool = False) -> None:
+    """Refuse what no sharded run can do, then mark the model and optimizers as changed for good.
+
+    With `stand_ins`, the model's own `p.grad` is not what the optimizers step on.
+    """
+    if trainer.mesh.model_size > 1:
+        raise ConfigError(f"{backend} cannot run beside a pack that divides the model. Use DDP().")
+    for optimizer in trainer.optimizers:
+        if needs_closure(optimizer):
+            raise ConfigError(
+                f"{type(optimizer).__name__} works on all parameters as one vector, which "
+                f"{backend} divides among the ranks. Use DDP()."
+            )
+    for replacer in trainer.bus.plan.handlers(trainer.bus.resolve("optimizer_step"), "replace"):
+        if stand_ins and not replacer.options.get("on_shards"):
+            raise ConfigError(
+                f"{replacer} replaces optimizer_step, but under {backend} the optimizer holds "
+                "shards, not the model's parameters. Use wrap, or work on trainer.layout.shards() "
+                "and say so with on_shards=True."
+            )
+    for part in (trainer.model, *trainer.optimizers):
+        _taken[part] = backend
+
+
+def require_free(trainer: ModelOwner) -> None:
+    for part in (trainer.model, *trainer.optimizers):
+        if part in _taken:
+            raise ConfigError(
+                f"This {type(part).__name__} was sharded by {_taken[part]} for another trainer. "
+                "Keep using that trainer, or build a new model and load its full_state_dict()."
+            )
+
+
+def require_divisible(trainer: ModelOwner, backend: str, *, flat: bool) -> None:
+    """Refuse an optimizer whose result depends on which tensors, or which shapes, it is given."""
+    for optimizer in trainer.optimizers:
+        if type(optimizer) in _ELEMENTWISE or needs_closure(optimizer):
+            continue
+        if not _gives_the_same_in_pieces(optimizer, trainer.device, flat):
+            need = "whole parameters with their shapes" if flat else "all parameters at once"
+            raise ConfigError(
+                f"{type(optimizer).__name__} needs {need}, and {backend} gives it only a part. Use "
+                "DDP(), or an optimizer that treats each entry alone, such as AdamW."
+            )
+
+
+def require_runnable(trainer: ModelOwner, backend: str, shard: Callable[[Tensor], Tensor]) -> None:
+    """Refuse an optimizer that fails on the kind of tensor that `shard` makes of a matrix."""
+    for optimizer in trainer.optimizers:
+        if type(optimizer) not in _ELEMENTWISE:
+            try:
+                _trial(
+                    optimizer, optimizer.param_groups[0], [_trial_data(trainer.device)[:, 0]], shard
+                )
+            except Exception as error:
+                raise ConfigError(
+                    f"{type(optimizer).__name__} fails on {backend}'s sharded tensors. Use DDP(), "
+                    "or another optimizer."
+                ) from error
+
+
+def _trial_data(device: torch.device) -> Tensor:
+    """The weights of two matrices, then their gradients for three steps."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(4, 2, 8, 8, generator=generator, device="cpu").to(device)
+
+
+def _gives_the_same_in_pieces(optimizer: Optimizer, device: torch.device, flat: bool) -> bool:
+    """A class says nothing of this, so try it on two small matrices."""
+    data = _trial_data(device)
+    whole = [data[:, 0], data[:, 1]]
+    pieces = list(data.flatten(1).split([23, 41, 64], dim=1)) if flat else whole
+    try:
+        for group in optimizer.param_groups:
+            together = _joined(_trial(optimizer, group, whole))
+            apart = _joined([_trial(optimizer, group, [piece])[0] for piece in pieces])
+            moved = (together - data[0].flatten()).abs().max()
+            if not (together - apart).abs().max() <= 1e-4 * moved:
+                return False
+    except Exception:  # it rejects such tensors, which is the same answer
+        return False
+    return True
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def _trial(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    data: list[Tensor],
+    make: Callable[[Tensor], Tensor] = torch.clone,
+) -> Sequence[Tensor]:
+    parameters = [nn.Parameter(make(each[0])) for each in data]
+    settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+    # A warm-up may have set the rate to zero, at which any optimizer would pass.
+    settings["lr"] = 0.1
+    twin = object.__new__(type(optimizer))
+    Optimizer.__init__(twin, [{**settings, "params": parameters}], optimizer.defaults)
+    vars(twin).update({k: v for k, v in vars(optimizer).items() if k not in {*vars(twin), "step"}})
+    if callable(getattr(twin, "train", None)):
+        twin.train()  # type: ignore[attr-defined]
+    for step in range(1, len(data[0])):
+        for parameter, each in zip(parameters, data, strict=True):
+            parameter.grad = make(each[step])
+        twin.step()
+    return parameters
+
+
+def rebind(layout: Layout, shards: dict[str, Shard]) -> None:
+    """Point each parameter group at the tensors that this rank holds for its members."""
+    members = defaultdict(list)
+    for name, groups in layout.assigned.items():
+        if shards[name].held is not None:
+            for optimizer, index in groups.items():
+                members[optimizer, index].append(shards[name].held)
+    for optimizer in layout.optimizers:
+        for index, group in enumerate(optimizer.param_groups):
+            group["params"] = members[optimizer, index]
+            group.pop("param_names", None)
+    layout.note_outline()
+
+
+def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str, Any]) -> None:
+    """Give the optimizer this rank's piece of a whole parameter's state."""
+    if shard.held is None or not whole:
+        return
+    source = Shard(shard.shape, shard.region, shard.weight, torch.empty(shard.shape, device="meta"))
+    state = optimizer.state[shard.held] = {}
+    for key, value in whole.items():
+        if source.mirrors(key, value):
+            # A model on the meta device has state there too, which means zeros.
+            state[key] = shard.state_from(torch.zeros(()) if value.is_meta else shard.cut(value))
+        else:
+            state[key] = shard.on_its_device(key, value, optimizer.param_groups[group])
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether `step` must be given a closure, as that of LBFGS must."""
+    return _requires_closure(type(optimizer).step)
+
+
+@functools.cache
+def _requires_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty

@@ -1,0 +1,150 @@
+"""Bringing a model onto the device one block at a time, from the CPU or the meta device."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from evtrain import torch_internals
+from evtrain.distributed.randomness import random_state_kept, seed_all
+from evtrain.errors import ConfigError
+from evtrain.parallel.blocks import find_blocks
+from evtrain.parallel.layout import ModelOwner
+
+_REMEDY = (
+    "Set it in the module's reset_parameters(), replace the initialize stage, or add "
+    "Pretrained(path) to load it."
+)
+
+
+def place(
+    trainer: ModelOwner, blocks: Sequence[nn.Module] = (), *, broadcast: bool = False
+) -> Iterator[nn.Module]:
+    """Yield each block, then the model, once its tensors are real and on the device.
+
+    A sharding pack shards each before it asks for the next, so that no rank holds the whole
+    model. With `broadcast`, the data-parallel group gets its first rank's parameters.
+    """
+    model, world, mesh = trainer.model, trainer.world, trainer.mesh
+    names = {module: name for name, module in model.named_modules()}
+    is_meta = world.any(any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())))
+    seed = world.broadcast(int(torch.randint(2**31, (), device="cpu"))) if is_meta else 0
+
+    def bring(modules: list[nn.Module]) -> None:
+        _make_real(trainer, {names[module]: module for module in modules}, seed)
+        if broadcast and mesh.data_size > 1:
+            own = (p for module in modules for p in module.parameters(recurse=False))
+            for parameter in dict.fromkeys(own):
+                dense = parameter.data.contiguous()
+                dist.broadcast(dense, mesh.world_rank(0), mesh.data_group(dense.device))
+                if not parameter.is_contiguous():
+                    parameter.data.copy_(dense)
+
+    # The same order with no sharding, so that all backends start from the same weights.
+    units = blocks or (find_blocks(model, untied=True) if is_meta else [])
+    # The rest goes first, so that its initialisers meet the blocks as meta tensors, not as shards.
+    bring(list(_unplaced(model, set(units))))
+    done: set[nn.Module] = set()
+    for unit in units:
+        bring(list(_unplaced(unit, done)))
+        if blocks:
+            yield unit
+    if not blocks:
+        model.to(trainer.device)  # for modules that move other tensors in their own `_apply`
+    yield model
+
+
+def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
+    """Initialise one of the model's modules: by its own reset, then by a transformers model's."""
+    for method in torch_internals.RESET_METHODS:
+        if hasattr(module, method):
+            getattr(module, method)()
+            break
+    path = name.split(".") if name else []
+    for depth in range(len(path), -1, -1):
+        ancestor: Any = model.get_submodule(".".join(path[:depth]))
+        if hasattr(ancestor, "_init_weights"):
+            ancestor._init_weights(module)
+            return
+
+
+def _unplaced(module: nn.Module, done: set[nn.Module]) -> Iterator[nn.Module]:
+    """Children first, as in a constructor. What was placed may since have been wrapped."""
+    if module in done:
+        return
+    done.add(module)
+    for child in module.children():
+        yield from _unplaced(child, done)
+    yield module
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return dict([*module.named_parameters(**own), *module.named_buffers(**own)])
+
+
+def _meta_names(module: nn.Module) -> list[str]:
+    return [name for name, tensor in _own_tensors(module).items() if tensor.is_meta]
+
+
+def _unset(dtype: torch.dtype) -> float:
+    """A value that no initialiser leaves behind. Booleans have none to spare."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return 0 if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _allocate(module: nn.Module, device: torch.device) -> None:
+    for tensor in _own_tensors(module).values():
+        if tensor.is_meta:
+            real = torch.full_like(tensor, _unset(tensor.dtype), device=device)
+            if isinstance(tensor, nn.Parameter):
+                real = nn.Parameter(real, tensor.requires_grad)
+            vars(real).update(vars(tensor))
+            # The same object, so that ties and the optimizer's references hold.
+            torch.utils.swap_tensors(tensor, real)
+    if any(tensor.device != device for tensor in _own_tensors(module).values()):
+        torch_internals.convert_own_tensors(module, lambda tensor: tensor.to(device))
+
+
+def _make_real(trainer: ModelOwner, modules: dict[str, nn.Module], seed: int) -> None:
+    # Found first, since a tied weight stops being meta when its first module is done.
+    empty = {
+        _join(name, key): module for name, module in modules.items() for key in _meta_names(module)
+    }
+    for module in modules.values():
+        _allocate(module, trainer.device)
+    if not empty:
+        return
+    # A parent may initialise its children, as a constructor's last step does.
+    inside: dict[str, list[str]] = defaultdict(list)
+    for path in empty:
+        parts = path.split(".")
+        for depth in range(len(parts)):
+            inside[".".join(parts[:depth])].append(path)
+
+    def tensor_at(path: str) -> Tensor:
+        return _own_tensors(empty[path])[path.rpartition(".")[2]]
+
+    for name, module in modules.items():
+        if inside[name]:
+            with random_state_kept(trainer.device), torch.no_grad():
+                # A seed for each module, so that the blocks' order cannot change the weights.
+                seed_all(zlib.crc32(name.encode(), seed), trainer.device)
+                tensors = {path: tensor_at(path) for path in inside[name]}
+                trainer.run("initialize", module=module, name=name, tensors=tensors)
+    for path in empty:
+        tensor = tensor_at(path)
+        if tensor.numel() and (tensor.isnan() | (tensor == _unset(tensor.dtype))).all():
+            raise ConfigError(
+                f"{path} was built on the meta device, and nothing gave it a value. {_REMEDY}"
+            )
+
+
+def _join(module: str, key: str) -> str:
+    return f"{module}.{key}" if module else key

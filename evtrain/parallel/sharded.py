@@ -1,0 +1,280 @@
+"""Norms, whole tensors and optimizer state, written once over a backend's shards."""
+
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain.data.transfer import to_device
+from evtrain.errors import ConfigError
+from evtrain.parallel.layout import Layout, ModelOwner, Shard
+from evtrain.parallel.optimizers import adopt_state, rebind
+from evtrain.parallel.usage import Usage
+from evtrain.torch_internals import foreach_norm
+
+
+class Objective(nn.Module):
+    """The root that a backend wraps. Its forward is the whole loss function, which may therefore
+    call the model several times, or by its other methods."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class ShardedLayout(Layout):
+    """A subclass shards the model, then calls `bind` with this rank's pieces."""
+
+    sharded = True
+    # The backend's name, if it reduces each gradient as it arrives, and so needs the ranks alike.
+    lockstep: str | None = None
+
+    def __init__(self, trainer: ModelOwner) -> None:
+        self._shards: dict[str, Shard] = {}
+        self._usage: Usage | None = None
+        # Set when a gradient has come at a time at which the backend cannot reduce it.
+        self.stray_gradient = False
+        # The memory that each parameter had when it was bound, which the backend works on.
+        self._homes: dict[str, Tensor] = {}
+        self._followers: dict[int, dict[str, Tensor]] = {}
+        self._calls: list[int] = []
+        self._watches_calls = False
+        self.assigned = {}
+        super().__init__(trainer)
+        # Parameters are about to be replaced, so state from earlier training is set aside.
+        self._early_state = {
+            (name, optimizer): optimizer.state.pop(self.parameters[name], {})
+            for name, groups in self.assigned.items()
+            for optimizer in groups
+        }
+
+    def bind(self, shards: dict[str, Shard]) -> None:
+        """Point the optimizers at `shards`. On a later call, their state moves to the new ones."""
+        before, self._shards = self._shards, shards
+        moved = {name for name, old in before.items() if not _same_piece(old, shards[name])}
+        moved = set().union(*self.world.exchange("dividing parameters", moved))
+        for name in (name for name in shards if name in moved):
+            self._move(name, before[name], shards[name])
+        for name, optimizer in list(self._early_state):
+            state = self._early_state.pop((name, optimizer))
+            adopt_state(optimizer, self.assigned[name][optimizer], shards[name], state)
+        self._held = [shard for shard in shards.values() if shard.held is not None]
+        self._homes = {name: self.parameters[name].detach() for name in shards}
+        rebind(self, shards)
+        self.watch_usage()
+
+    def follow(self, pieces: dict[str, Tensor]) -> None:
+        self._followers[id(pieces)] = pieces
+
+    def adopt_edits(self) -> None:
+        """Assigning `p.data` moves a parameter out of the memory that backend and shards use."""
+        self.adopt_gradient_edits()
+        for name, home in self._homes.items():
+            parameter = self.parameters[name]
+            if not parameter.is_set_to(home) and _kind(parameter) == _kind(home):
+                parameter.data = home.copy_(parameter.detach().clone())
+
+    def adopt_gradient_edits(self) -> None:
+        """If optimizers step on copies of the model's gradients, take in what was changed."""
+
+    def watch_calls(self, units: Sequence[nn.Module]) -> None:
+        """These modules gather their parameters when called, so all ranks must call them alike."""
+        self._watches_calls = self.world.size > 1
+        for index, unit in enumerate(units if self._watches_calls else ()):
+            unit.register_forward_pre_hook(partial(_note_call, self._calls, index))
+
+    def checked(self, output: Any) -> Any:
+        """Refuse an evaluation whose ranks gathered each other's blocks. Training has `Usage`."""
+        if self._watches_calls:
+            order = zlib.crc32(array("I", self._calls))
+            self._calls.clear()
+            if (
+                not torch.is_grad_enabled()
+                and len(set(self.world.exchange("a forward pass", order))) > 1
+            ):
+                raise ConfigError(
+                    f"The ranks called different blocks, so {self.lockstep} has mixed up their "
+                    "weights. Call the same on every rank, choose larger blocks, or use DDP()."
+                )
+        return output
+
+    def watch_usage(self) -> None:
+        if self._usage is not None:
+            self._usage.close()
+        self._usage = Usage({name: self.parameters[name] for name in self._shards}, self.world)
+
+    def assignments(self, names: dict[int, str]) -> dict[str, dict[Optimizer, int]]:
+        """Groups hold only this rank's pieces, so earlier members are remembered."""
+        ours = {id(shard.held) for shard in self._shards.values()}
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                if self._shards and any(
+                    id(p) not in names and id(p) not in ours for p in group["params"]
+                ):
+                    raise ConfigError(
+                        "An optimizer was given a parameter that the sharded model does not have. "
+                        "Take it from model.parameters() as they are now."
+                    )
+        seen = super().assignments(names)
+        return {
+            name: self.assigned.get(name, {}) | seen.get(name, {}) for name in self.assigned | seen
+        }
+
+    def refresh(self) -> None:
+        self.adopt_edits()
+        self.track()
+        if set(self.names) != self._shards.keys():
+            raise ConfigError("A parameter was added after the model was sharded. Add it earlier.")
+        self.bind(self.reshard())
+
+    def reshard(self) -> dict[str, Shard]:
+        """The shards after a parameter was frozen, thawed or given to an optimizer."""
+        raise NotImplementedError
+
+    def shards(self) -> dict[str, Shard]:
+        self.adopt_edits()
+        return self._shards
+
+    def shape(self, name: str) -> torch.Size:
+        return self._shards[self.canonical[name]].shape
+
+    def weights(self) -> list[Tensor]:
+        return [shard.weight for shard in self._held]
+
+    def gradients(self) -> list[Tensor]:
+        return self._gradients_of(self._held)
+
+    def arrivals(self) -> int:
+        """How many times a parameter has got a gradient in this window, on this rank."""
+        return 0 if self._usage is None else len(self._usage.arrivals)
+
+    def agree_usage(self) -> set[str]:
+        """The parameters that got a gradient in this window, on any rank."""
+        assert self._usage is not None
+        self.used = self._usage.used(self.lockstep, self.stray_gradient)
+        return self.used
+
+    def finish_gradients(self) -> None:
+        self.agree_usage()
+        for name, shard in self._shards.items():
+            if shard.held is not None:
+                shard.held.grad = self.reduced_gradient(name) if name in self.used else None
+
+    def reduced_gradient(self, name: str) -> Tensor | None:
+        """The gradient for a shard's `held`, from wherever the backend has left it."""
+        held = self._shards[name].held
+        return None if held is None else held.grad
+
+    def norm(self, norm_type: float) -> Tensor:
+        pieces = self._gradients_of([shard for shard in self._held if shard.owner])
+        own = torch.zeros(1, device=self.device)
+        if pieces:
+            dtype = torch.float32 if pieces[0].element_size() < 4 else None
+            norms = torch.stack(foreach_norm(pieces, norm_type, dtype=dtype))
+            own.copy_(torch.linalg.vector_norm(norms, norm_type))
+        if self.world.size == 1:
+            return own[0]
+        # Gathered rather than summed, so that every rank computes the very same number.
+        ranks = own.new_empty(self.world.size)
+        dist.all_to_all_single(ranks, own.repeat(len(ranks)), group=self.world.group_for(own))
+        norm: Tensor = torch.linalg.vector_norm(ranks, norm_type)
+        return norm
+
+    def read_gradient(self, name: str) -> Tensor | None:
+        shard = self._shards[self.canonical[name]]
+        pieces = self._gradients_of([shard])
+        if not self.world.any(pieces):
+            return None
+        return self.assemble(shard, pieces[0] if pieces else torch.zeros_like(shard.weight))
+
+    def write_gradient(self, name: str, value: Tensor) -> None:
+        self.adopt_gradient_edits()
+        self.set_gradient(self._shards[self.canonical[name]], value)
+
+    def set_gradient(self, shard: Shard, value: Tensor) -> None:
+        """Give the shard its piece of a whole gradient."""
+        if shard.held is None:
+            return
+        piece = shard.cut(value.to_dense())
+        if shard.held.grad is None:
+            shard.held.grad = shard.state_from(piece)
+        else:  # in place, since the model's own `p.grad` may be a view of it
+            shard.part(shard.held.grad).copy_(piece)
+
+    def drop_gradient(self, name: str) -> None:
+        super().drop_gradient(name)
+        if (held := self._shards[name].held) is not None:
+            held.grad = None
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        for shard in self._held:
+            shard.held.grad = None  # type: ignore[union-attr]
+        self.stray_gradient = False
+        if self._usage is not None:
+            self._usage.clear()
+
+    def whole_weight(self, name: str) -> Tensor:
+        shard = self._shards[name]
+        return self.assemble(shard, shard.weight).to(self.parameters[name].dtype)
+
+    def assemble(self, shard: Shard, piece: Tensor) -> Tensor:
+        """The whole tensor, from each rank's piece of it. Call it on all ranks together."""
+        whole = torch.zeros(shard.shape, dtype=piece.dtype, device=self.device)
+        if shard.owner:
+            shard.region.paste(piece.detach(), whole)
+        if self.world.size > 1:
+            dist.all_reduce(whole, group=self.world.group_for(whole))
+        return whole
+
+    def _gradients_of(self, shards: list[Shard]) -> list[Tensor]:
+        self.adopt_gradient_edits()
+        return [
+            shard.part(shard.held.grad).detach()
+            for shard in shards
+            if shard.held is not None and shard.held.grad is not None and shard.weight.numel()
+        ]
+
+    def _move(self, name: str, old: Shard, new: Shard) -> None:
+        """One parameter at a time, since a rank's piece of it may have changed."""
+        new.weight.copy_(new.cut(self.assemble(old, old.weight)))
+        for pieces in self._followers.values():
+            if name in pieces:
+                whole = self.assemble(old, pieces[name])
+                pieces[name] = new.cut(whole).to(new.weight.device, copy=True)
+        for optimizer, group in self.assigned.get(name, {}).items():
+            state = {} if old.held is None else optimizer.state.pop(old.held, {})
+            adopt_state(optimizer, group, new, self._whole_state(old, state))
+
+    def _whole_state(self, shard: Shard, state: dict[str, Any]) -> dict[str, Any]:
+        pieces = {
+            key: shard.part(value) for key, value in state.items() if shard.mirrors(key, value)
+        }
+        others = {key: None if key in pieces else value for key, value in state.items()}
+        portable = to_device(others, "cpu")
+        ranks = self.world.exchange("moving optimizer state", (portable, list(pieces)))
+        theirs, keys = max(ranks, key=lambda rank: len(rank[0]))
+        whole = {key: self.assemble(shard, pieces.get(key, shard.weight)) for key in keys}
+        return {**theirs, **others, **whole}
+
+
+def _note_call(calls: list[int], index: int, module: nn.Module, inputs: Any) -> None:
+    if not torch.is_grad_enabled():
+        calls.append(index)
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _same_piece(old: Shard, new: Shard) -> bool:
+    return old.held is new.held and (old.region, old.weight.shape) == (new.region, new.weight.shape)

@@ -1,0 +1,40 @@
+"""What sharding packs have in common, so that each brings only its backend's own part."""
+
+from collections.abc import Callable
+from typing import Any
+
+from evtrain.bus import wrap
+from evtrain.distributed.regions import Box, Region
+from evtrain.events import UpdateEvent
+from evtrain.parallel.blocks import Selector, find_blocks
+from evtrain.parallel.layout import Shard, own_name
+from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
+from evtrain.parallel.placement import place
+from evtrain.parallel.sharded import Objective, ShardedLayout
+from evtrain.trainer.packs import Pack
+
+__all__ = [
+    "Box",
+    "Idle",
+    "Objective",
+    "Region",
+    "Selector",
+    "Shard",
+    "ShardedLayout",
+    "ShardingPack",
+    "find_blocks",
+    "own_name",
+    "place",
+    "require_divisible",
+    "require_runnable",
+    "take_over",
+]
+
+
+class ShardingPack(Pack):
+    """The base of a pack whose layout must take in changes to the model before each update."""
+
+    @wrap("optimizer_step", fillers=True, queued=True, innermost=True)
+    def adopt_edits(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        event.trainer.layout.adopt_edits()
+        proceed()

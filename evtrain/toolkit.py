@@ -1,0 +1,36 @@
+"""Helpers for those who write packs. docs/packs.md lists all that a pack may import."""
+
+from evtrain.checkpoint import manifest
+from evtrain.checkpoint.lock import Lock
+from evtrain.checkpoint.reader import Reader
+from evtrain.checkpoint.runs import Saved, finished_in, saved_in
+from evtrain.checkpoint.storage import Folder
+from evtrain.checkpoint.values import Encoder
+from evtrain.data.batches import batch_size
+from evtrain.distributed.randomness import random_state_kept
+from evtrain.loop.job import State
+from evtrain.loop.metrics import Samples, describe, means
+from evtrain.parallel.buffers import Snapshot, buffer_slots
+from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
+
+__all__ = [
+    "Encoder",
+    "Folder",
+    "Lock",
+    "Reader",
+    "Samples",
+    "Saved",
+    "Snapshot",
+    "State",
+    "batch_size",
+    "buffer_slots",
+    "cast_forward",
+    "cast_model",
+    "describe",
+    "finished_in",
+    "manifest",
+    "means",
+    "random_state_kept",
+    "saved_in",
+    "under_autocast",
+]

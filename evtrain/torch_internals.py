@@ -1,0 +1,148 @@
+"""Every private name of torch that evtrain uses, each with its reason.
+
+A name that only buys speed may be missing, and a slower public path then runs. The others have no
+public counterpart. tests/test_torch_internals.py pins them on the oldest and the newest torch.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+from torch.overrides import has_torch_function_unary
+
+# Names that only buy speed.
+
+
+def _foreach(method: str) -> Callable[..., Any]:
+    """A tensor method over a list, in one call and, on a GPU, in a few kernels."""
+
+    def one_by_one(tensors: list[Tensor], *arguments: Any, **options: Any) -> list[Tensor]:
+        return [
+            getattr(tensor, method)(
+                *(each[index] if isinstance(each, list) else each for each in arguments), **options
+            )
+            for index, tensor in enumerate(tensors)
+        ]
+
+    return getattr(torch, f"_foreach_{method}", one_by_one)
+
+
+foreach_norm, foreach_copy_, foreach_lerp_ = map(_foreach, ("norm", "copy_", "lerp_"))
+foreach_mul_, foreach_div_ = map(_foreach, ("mul_", "div_"))
+foreach_clamp_min_, foreach_clamp_max_ = map(_foreach, ("clamp_min_", "clamp_max_"))
+
+# The kernels behind `fused=True`. Called directly, they skip the optimizer's sorting of its
+# tensors on every step, which takes longer than the kernel on a small model.
+fused_adam_: Any = getattr(torch, "_fused_adam_", None)
+fused_adamw_: Any = getattr(torch, "_fused_adamw_", None)
+fused_sgd_: Any = getattr(torch, "_fused_sgd_", None)
+
+_run_engine: Any = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+
+def backward(loss: Tensor, retain_graph: bool | None, create_graph: bool) -> None:
+    """`loss.backward()`, less its sorting of arguments, which is 7 µs."""
+    is_plain = loss.is_floating_point() and not has_torch_function_unary(loss)
+    if create_graph or not is_plain or _run_engine is None:
+        loss.backward(retain_graph=retain_graph, create_graph=create_graph)
+        return
+    seeds, retain = (torch.ones_like(loss),), bool(retain_graph)
+    _run_engine((loss,), seeds, retain, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's plain tensor, from inside a DTensor. `to_local` goes through autograd."""
+    if type(tensor) in (Tensor, nn.Parameter) or not hasattr(tensor, "to_local"):
+        return tensor
+    inner: Tensor | None = getattr(tensor, "_local_tensor", None)
+    return tensor.to_local().detach() if inner is None else inner
+
+
+# Asking first is much quicker than a `record_function` that no profiler hears.
+profiler_enabled: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+# Names that have no public counterpart.
+
+# The common base of all BatchNorm modules, other libraries' too.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+# What `torch.compile(model)` calls the model that it wraps.
+COMPILED_CHILD = "_orig_mod"
+# MultiheadAttention and Transformer initialise themselves by the second name.
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that rises with each change in place, except those made through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's live table of buffers. `named_buffers` leaves out those that are None."""
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether the buffer is part of the state dict."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `module.to()` does, without going on into the children."""
+    nn.Module._apply(module, convert, recurse=False)
+
+
+def own_state(module: nn.Module, prefix: str) -> dict[str, Any]:
+    """The module's own entries of a state dict, with no children and no hooks."""
+    entries: dict[str, Any] = {}
+    module._save_to_state_dict(entries, prefix, True)
+    return entries
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or optimizer_module._global_optimizer_pre_hooks
+        or optimizer_module._global_optimizer_post_hooks
+    )
+
+
+def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
+    """Register a hook that runs before the user's. Returns its handle."""
+    handle = optimizer.register_step_post_hook(hook)
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def has_patched_step(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step` was assigned, by anyone but a scheduler."""
+    step = optimizer.__dict__.get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Otherwise a scheduler warns that it was stepped before its optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def inner_schedulers(scheduler: Any) -> Iterable[Any]:
+    """The members of a SequentialLR or a ChainedScheduler."""
+    return getattr(scheduler, "_schedulers", ())
+
+
+def forget_persistent_workers(loader: Any) -> None:
+    """The next pass over this DataLoader starts new workers."""
+    loader._iterator = None
+
+
+def remove_ddp_hooks(module: nn.parallel.DistributedDataParallel) -> None:
+    """Otherwise they stay on the parameters until the module is collected."""
+    module._remove_autograd_hooks()

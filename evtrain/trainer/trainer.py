@@ -1,0 +1,353 @@
+"""The trainer's public face."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from evtrain import signals
+from evtrain.bus import Bus, Point, Signal, Stage, Verbs
+from evtrain.bus.subscription import pack_names
+from evtrain.checkpoint.writer import Writer
+from evtrain.concerns import ModelParallel, Resumable, Sharding, UpdateKernel
+from evtrain.data.batches import default_weight
+from evtrain.data.transfer import Transfer
+from evtrain.distributed.mesh import Mesh
+from evtrain.distributed.world import world
+from evtrain.errors import ConfigError, Terminated, check_function, require_count
+from evtrain.events import LossFunction
+from evtrain.loop.agenda import agenda_of
+from evtrain.loop.changes import Changes
+from evtrain.loop.checks import check_model, check_optimizers, check_shardable
+from evtrain.loop.evaluation import Evaluation, plain_call
+from evtrain.loop.feeding import TrainingData, read_batches
+from evtrain.loop.fit import Fit
+from evtrain.loop.interrupts import Interrupts
+from evtrain.loop.job import State, event_fields
+from evtrain.loop.modes import OptimizerModes
+from evtrain.loop.persistence import Persistence
+from evtrain.loop.phases import Paced, all_losses, form_phases
+from evtrain.loop.preparing import initialize_module, place_model, prepare
+from evtrain.loop.reporting import Reporter
+from evtrain.loop.schedules import Schedules
+from evtrain.loop.step import Step
+from evtrain.loop.training import Training, announce_error
+from evtrain.loop.verdict import agreed_veto
+from evtrain.parallel.layout import Layout
+from evtrain.trainer.packs import DEFAULT_PACKS, Pack, choose, with_trace_from_environment
+
+T = TypeVar("T")
+Optimizers = Optimizer | Sequence[Optimizer]
+
+
+class Trainer(Verbs):
+    """Trains a plain `nn.Module`, on one process or many.
+
+    Args:
+        model: The module. It is moved, cast and sharded in place, when first used.
+        loss: `loss(model, batch)` returns a scalar, or a mapping with `"loss"` whose other
+            scalars are logged.
+        optimizer: A torch optimizer, or a list of them that step together. With `loss` and
+            `optimizer` as mappings, each key is a phase, and they run in turn on every window.
+        scheduler: One or a list, stepped per update. See `per_epoch` and `on_metric`.
+        packs: Packs, their names, and functions or modules with marked handlers.
+        without: Names from `DEFAULT_PACKS` to leave out.
+        accumulate: Micro-batches in a window, on each rank.
+        weight: `weight(batch)` says how many items the loss is a mean over.
+        device: By default this rank's accelerator, else the CPU.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: LossFunction | Mapping[str, LossFunction | Paced],
+        optimizer: Optimizers | Mapping[str, Optimizers] | None,
+        *,
+        scheduler: Any = None,
+        packs: Any = (),
+        without: str | Iterable[str] = (),
+        accumulate: int = 1,
+        weight: Callable[[Any], float] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(Bus(signals.ALL))
+        check_model(model)
+        require_count("accumulate", accumulate)
+        self.phases = form_phases(loss, optimizer)
+        self.model, self.loss, self.accumulate = model, all_losses(self.phases), accumulate
+        self.weight = default_weight if weight is None else weight
+        check_function("weight", self.weight, "batch")
+        listed = [each for phase in self.phases for each in phase.optimizers]
+        # With one phase it is the same list, to which a pack may add the optimizer that it builds.
+        self.optimizers = (
+            self.phases[0].optimizers if len(self.phases) == 1 else [*dict.fromkeys(listed)]
+        )
+        self.schedules = Schedules(scheduler, self.optimizers)
+        self.state = State()
+        self.world = world()
+        self.device = self.world.resolve_device(device)
+        self.declarations: dict[type, object] = {}
+        self.mesh = Mesh(self.world)
+        self.prepared = False
+        self._calls = 0  # public ones that are under way, one inside another
+        self._assemble_loop()
+        self.packs: list[Pack] = []
+        self._declarers: dict[type, Pack] = {}
+        self.bus.known_names.update(DEFAULT_PACKS)
+        self._install(with_trace_from_environment(choose(packs, without)))
+        if self.world.size > 1 and Sharding not in self.declarations:
+            raise ConfigError(
+                f"The job has {self.world.size} ranks, and no pack that keeps their weights equal. "
+                'Take "ddp" out of without=, or add DDP() or another sharding pack.'
+            )
+        if Sharding in self.declarations:
+            self.world.require_own(self.device)
+            check_shardable(model)
+        check_optimizers(model, [phase.optimizers for phase in self.phases])
+
+    def fit(
+        self,
+        train: Iterable[Any],
+        val: Iterable[Any] | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        val_every: int | None = None,
+    ) -> None:
+        """Train until a limit is met, or `stop` is called. With no limit, one more epoch.
+
+        Limits are totals over all calls, and a call with the same data goes on where the last
+        one ended. It validates after each epoch, or every `val_every` steps.
+        """
+        if self._guarded(self._fit, train, val, epochs, steps, val_every):
+            raise Terminated
+
+    def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
+        """Train on one window, a list of this rank's micro-batches, and return its metrics."""
+        return self._guarded(self._training.train_step, batches)
+
+    def evaluate(self, data: Iterable[Any], fn: LossFunction | None = None) -> dict[str, float]:
+        """Weighted means by name, over all ranks. `fn(model, batch)` stands in for the loss."""
+        evaluation = self._evaluation
+        if fn is not None:
+            check_function("fn", fn, "model", "batch")
+        feed = evaluation.feed(data)
+        return self._guarded(evaluation.evaluate, feed, fn or self.loss, False)[0]
+
+    def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
+        """The model's output for each batch, in the data's order, on the CPU of every rank."""
+        evaluation = self._evaluation
+        if fn is not None:
+            check_function("fn", fn, "model", "batch")
+        feed = evaluation.feed(data)
+        return self._guarded(evaluation.predict, feed, fn or plain_call(self.model))
+
+    def save(
+        self,
+        path: Any,
+        *,
+        wait: bool = True,
+        metrics: Mapping[str, float] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> bool:
+        """Write a checkpoint to a folder or URL, on all ranks. Returns False if it was vetoed.
+
+        It is durable on return, unless `wait` is false: it is then written in the background from
+        a snapshot. `metrics` go in its manifest, and `then` runs on rank 0 once it is whole.
+        """
+        self._require_between_windows("save()")
+        return self._persistence.save(path, wait, metrics or {}, then)
+
+    def wait_for_save(self) -> None:
+        """Wait for a background save, and raise if it failed."""
+        self._writer.wait()
+
+    def load(
+        self,
+        path: Any,
+        *,
+        weights_only: bool = False,
+        keep_schedule: bool = False,
+        restart_data: bool = False,
+    ) -> None:
+        """Go on from a checkpoint, or from the newest in a run's folder, on all ranks.
+
+        Args:
+            path: A folder or URL, written under any backend and by any number of ranks.
+            weights_only: Take the parameters and buffers, and nothing else.
+            keep_schedule: Keep this run's learning rates, other group settings and schedulers.
+            restart_data: If the stored position cannot be found in this run's data, begin the epoch
+                again. Otherwise that is an error.
+        """
+        self._require_between_windows("load()")
+        self._persistence.load(path, weights_only, keep_schedule, restart_data)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number for `on_metrics`. A tensor stays on its device until then."""
+        self._reporter.meter.log(name, value)
+
+    def freeze(self, *patterns: str) -> None:
+        """Stop training the parameters or modules that match these globs, or all of them.
+
+        From a handler, this and `unfreeze` and `set_lr` take effect at the next window.
+        """
+        self._changes.freeze(patterns)
+
+    def unfreeze(self, *patterns: str) -> None:
+        """Train what matches these globs again. With none, only what `freeze` has frozen."""
+        self._changes.unfreeze(patterns)
+
+    def set_lr(self, value: float, phase: str | None = None) -> None:
+        """Set the first group's learning rate. Other groups and the schedule scale with it."""
+        self._changes.set_lr(value, phase)
+
+    def stop(self) -> None:
+        """End the running `fit` after this window, on every rank."""
+        self._interrupts.stop_requested = True
+
+    def explain(self) -> str:
+        """The plan that runs: each signal and stage with its handlers, in order."""
+        processes = f"{self.world.size} process{'es' * (self.world.size > 1)}"
+        heading = [
+            f"{processes} on {self.device.type}, accumulate={self.accumulate}",
+            f"packs: {', '.join(map(repr, self.packs)) or 'none'}",
+            f"update: {self._update_order()}",
+        ]
+        return "\n".join([*heading, *self.bus.plan.describe()])
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the whole weights on the CPU, under the model's own names, on every rank."""
+        layout = self.layout
+        if layout.sharded:
+            self.world.exchange("full_state_dict()", None)
+        layout.catch_up()
+        return layout.full_state_dict()
+
+    @property
+    def layout(self) -> Layout:
+        """Where the parameters live. The first use prepares the model, on all ranks."""
+        if not self.prepared:
+            self._layout, self.prepared = prepare(self), True
+            self._changes.note_start(self._layout)
+        return self._layout
+
+    def use(self, *packs: Any) -> None:
+        """Add packs, as a pack may in its `setup`. It must come before the trainer's first use."""
+        if self.prepared:
+            raise ConfigError("The trainer has been used already. Give the pack in packs=.")
+        self._install(choose(packs, DEFAULT_PACKS))
+
+    def declared(self, kind: type[T]) -> T | None:
+        """What a pack has declared of this kind. See `evtrain.concerns`."""
+        return cast(T | None, self.declarations.get(kind))
+
+    def claim(self, kind: type[T], pack: Pack) -> T | None:
+        """Take a concern over: its generic handlers step aside. Returns the declaration."""
+        self.bus.claim(kind, repr(pack))
+        return self.declared(kind)
+
+    def declare(self, *points: Point[Any]) -> None:
+        """Add your own signals and stages, so that handlers can name them."""
+        self.bus.declare(*points)
+
+    def emit(self, signal: Signal[Any] | str, **fields: Any) -> str | None:
+        """Announce a signal. A vetoable one needs all ranks, and returns any reason given."""
+        point = self.bus.resolve(signal)
+        if not isinstance(point, Signal):
+            raise ConfigError(f"{point.name} is a stage. Call run() for it.")
+        event, plan = point.event(**event_fields(self), **fields), self.bus.plan
+        plan.emit[point](event)
+        return agreed_veto(self.world, plan.judge[point](event)) if point.vetoable else None
+
+    def run(self, stage: Stage[Any] | str, **fields: Any) -> Any:
+        """Run a stage with its wrappers, and return its result."""
+        point = self.bus.resolve(stage)
+        if not isinstance(point, Stage):
+            raise ConfigError(f"{point.name} is a signal. Call emit() for it.")
+        return self.bus.plan.run[point](point.event(**event_fields(self), **fields))
+
+    def _install(self, given: list[Pack]) -> None:
+        bus = self.bus
+        bus.known_names.update(*map(pack_names, given))
+        packs = [pack for pack in given if pack not in self.packs and pack.applies(self)]
+        for pack in packs:
+            bus.declare(*pack.signals)
+            for declaration in pack.declarations():
+                kind = type(declaration)
+                if self._declarers.setdefault(kind, pack) is not pack and kind is not Resumable:
+                    raise ConfigError(
+                        f"{self._declarers[kind]!r} and {pack!r} both declare {kind.__name__}. "
+                        "Keep one."
+                    )
+                self.declarations[kind] = declaration
+        if (divided := self.declared(ModelParallel)) is not None:
+            self.mesh = Mesh(self.world, divided.size)
+        self.packs += packs
+        for pack in packs:
+            for handler, (verb, point, options) in pack.handlers():
+                bus.attach(verb, bus.resolve(point), options, handler, pack)
+        for pack in packs:
+            pack.setup(self)
+
+    def _assemble_loop(self) -> None:
+        transfer, modes = Transfer(self.device), OptimizerModes(self)
+        self._reporter = reporter = Reporter(self)
+        self._changes = changes = Changes(self)
+        self._interrupts = interrupts = Interrupts()
+        self._writer = writer = Writer(self.world)
+        self._step = step = Step(self, reporter, changes, interrupts, transfer)
+        self._evaluation = evaluation = Evaluation(self, reporter, modes, transfer)
+        self._training = training = Training(self, step, changes, modes, writer)
+        data = TrainingData(self, transfer)
+        self._persistence = Persistence(self, writer, data, changes, modes, reporter)
+        self._fit = Fit(self, training, evaluation, data, reporter, modes, interrupts)
+        defaults: dict[Stage[Any], Callable[[Any], Any]] = {
+            signals.prepare: place_model,
+            signals.initialize: initialize_module,
+            signals.fetch: read_batches,
+            signals.step: step.train,
+            signals.micro_batch: step.forward_and_backward,
+            signals.forward: step.call_model,
+            signals.backward: step.differentiate,
+            signals.finish_gradients: step.finish_gradients,
+            signals.grad_norm: step.measure_norm,
+            signals.optimizer_step: step.step_optimizer,
+            signals.evaluation: evaluation.run_batches,
+            signals.write_checkpoint: self._persistence.write,
+        }
+        for stage, handler in defaults.items():
+            self.bus.attach("default", stage, {}, handler)
+
+    def _update_order(self) -> str:
+        if not self.bus.plan.handlers(signals.pre_optimizer_step, "veto"):
+            return "no guard judges it, so the host waits for no verdict"
+        kernel, reader = self.declared(UpdateKernel), self._step.norm_reader
+        reasons = [
+            agenda_of(self.bus).reads_first,
+            *(map(kernel.obstacle, self.optimizers) if kernel else ()),
+            reader and f"{reader} reads event.grad_norm",
+        ]
+        if reason := next(filter(None, reasons), None):
+            return f"after the host has read the verdict, because {reason}"
+        return "queued before the host reads the verdict, unless a guard reads event.grad_norm"
+
+    def _require_between_windows(self, purpose: str) -> None:
+        if self._step.under_way or self._evaluation.running:
+            raise ConfigError(
+                f"{purpose} was called inside a window or an evaluation, where the trainer is "
+                "between two states. Call it from post_step, between_steps or on_epoch_end."
+            )
+
+    def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run one of the public calls. The outermost tells `on_exception` of an error."""
+        self._calls += 1
+        try:
+            return work(*arguments)
+        except BaseException as error:
+            if self._calls == 1:
+                announce_error(self, self._writer, error)
+            raise
+        finally:
+            self._calls -= 1

@@ -1,0 +1,162 @@
+"""Data parallelism: the whole model on every rank."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from evtrain import Layout, Pack, Trainer, replace, torch_internals, wrap
+from evtrain.concerns import Sharding
+from evtrain.events import BackwardEvent, PrepareEvent
+from evtrain.sharding import place
+from evtrain_plugins.ddp.buckets import Buckets
+
+
+class DDP(Pack):
+    """Every rank holds the whole model, and gradients are averaged once per window.
+
+    That overlaps with the last backward pass. A parameter that no rank used keeps `grad=None`, as
+    on one process. Any `options` go to torch's DistributedDataParallel, which then does the work.
+    """
+
+    name = "ddp"
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+
+    def applies(self, trainer: Trainer) -> bool:
+        return trainer.world.size > 1
+
+    def declarations(self) -> list[object]:
+        return [Sharding("DDP")]
+
+    @replace("prepare")
+    def replicate(self, event: PrepareEvent) -> Layout:
+        trainer = event.trainer
+        list(place(trainer, broadcast=True))
+        # NCCL cannot reduce sparse gradients, which the buckets make dense.
+        needs_buckets = trainer.device.type != "cpu" and _with_sparse_gradients(trainer.model)
+        if self._options and not needs_buckets:
+            self._layout: ReplicatedLayout = TorchLayout(trainer, self._options)
+        else:
+            self._layout = ReplicatedLayout(trainer)
+        return self._layout
+
+    @wrap("backward", fillers=True)
+    def reduce_last(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
+        if event.last:
+            self._layout.reduce_during(event, proceed)
+        else:
+            proceed()
+
+
+class ReplicatedLayout(Layout):
+    """Whole tensors on every rank of the data-parallel group."""
+
+    # As the last backward pass left them: whether all gradients were averaged, what they were,
+    # and the indices of those that this rank had no part in.
+    _complete: bool
+    _reduced: list[tuple[int, int] | None]
+    _missing: set[int]
+
+    def track(self) -> None:
+        super().track()
+        self._trainable: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
+        vars(self).pop("_buckets", None)
+        self._note_reduced([], complete=False)
+
+    @cached_property
+    def _buckets(self) -> Buckets:
+        group = self.mesh.data_group(self.device)
+        return Buckets(self._trainable, _with_sparse_gradients(self.model), group)
+
+    def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
+        """Run a window's last backward pass, averaging the gradients as they come."""
+        missing, late = self._buckets.reduce(backward)
+        self._note_reduced(missing, complete=not late)
+
+    def finish_gradients(self) -> None:
+        """Handlers may have changed gradients since, or have run a backward pass of their own."""
+        now, reduced = self._stamps(), self._reduced
+        changed = {index for index, stamp in enumerate(now) if stamp != reduced[index]}
+        missing = {i for i, p in enumerate(self._trainable) if p.grad is None}
+        own = (missing | (self._missing - changed), bool(changed) or not self._complete)
+        ranks = self.world.exchange("finishing gradients", own)
+        if any(again for _, again in ranks):
+            # What the ranks share already is unchanged by a second average.
+            self._buckets.reduce()
+        for index in set.intersection(*(unused for unused, _ in self.mesh.data_peers(ranks))):
+            self._trainable[index].grad = None
+        self._complete, self._missing = False, set()
+
+    def _note_reduced(self, missing: list[Tensor], complete: bool) -> None:
+        ids = set(map(id, missing))
+        self._missing = {i for i, p in enumerate(self._trainable) if id(p) in ids} if ids else set()
+        self._complete, self._reduced = complete, self._stamps()
+
+    def _stamps(self) -> list[tuple[int, int] | None]:
+        gradients = (parameter.grad for parameter in self._trainable)
+        return [None if g is None else (id(g), torch_internals.version(g)) for g in gradients]
+
+
+class _Gate(nn.Module):
+    """Holds the parameters, and passes the finished loss through.
+
+    DDP looks for unused parameters from its module's output. Giving it the final loss, rather
+    than the model, covers every way to use a parameter: other methods, several calls, and terms
+    that handlers add. Earlier micro-batches and evaluation never meet DDP at all.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+class TorchLayout(ReplicatedLayout):
+    """The same, averaged by `module`, a DistributedDataParallel with the user's options."""
+
+    module: Any = None
+
+    def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
+        self._options = {"find_unused_parameters": True, "gradient_as_bucket_view": True, **options}
+        super().__init__(trainer)
+
+    def track(self) -> None:
+        """DDP never reduces a parameter that was frozen when it was built."""
+        super().track()
+        if self.module is not None:
+            torch_internals.remove_ddp_hooks(self.module)
+        self.module, self._reducing = None, False
+        if self._trainable:
+            group: dict[str, Any] = {"process_group": self.mesh.data_group(self.device)}
+            self.module = DistributedDataParallel(_Gate(self.model), **group | self._options)
+            # The trainer broadcasts buffers itself, after each update.
+            self.module.will_sync_module_buffers = lambda: False
+
+    def outdated(self) -> bool:
+        # After an error in a backward pass, the reducer would wait for the rest of it for ever.
+        return self._reducing or super().outdated()
+
+    def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
+        event.loss, self._reducing = self.module(event.loss), True
+        try:
+            backward()
+        except RuntimeError as error:
+            if "ready only once" in str(error):
+                error.add_note("Reentrant checkpointing needs DDP() with no options.")
+            raise
+        # These are the reducer's own views, whose `data` a handler must not be able to assign.
+        for parameter in self._trainable:
+            if parameter.grad is not None and not parameter.grad.requires_grad:
+                parameter.grad = parameter.grad.detach()
+        self._reducing = False
+        self._note_reduced([], complete=True)
+
+
+def _with_sparse_gradients(model: nn.Module) -> set[Any]:
+    return {m.weight for m in model.modules() if getattr(m, "sparse", False) is True}

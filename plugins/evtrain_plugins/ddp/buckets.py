@@ -1,0 +1,139 @@
+"""Averaging gradients in buckets, each as soon as the backward pass has filled it.
+
+torch's DistributedDataParallel must search the graph on every step to allow for unused parameters.
+Without that search it fails on the first one, and it orders its buckets anew after one step, so a
+resumed run would round differently. These buckets never move, and an unused parameter is one whose
+gradient has not come when the pass ends.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from evtrain.torch_internals import foreach_copy_
+
+# torch's default: large enough to fill the link, and small enough to start early.
+BUCKET_BYTES = 25 * 2**20
+
+
+class _Bucket:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        self.flat = parameters[0].new_empty(sum(sizes))
+        self.views = [
+            piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for parameter, piece in zip(parameters, self.flat.split(sizes), strict=True)
+        ]
+        self.awaited: set[int] = set()
+
+    def fill(self, ranks: int) -> list[Tensor]:
+        """Move the gradients in. Returns the parameters that have none."""
+        views, gradients, missing = [], [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if (gradient := parameter.grad) is None:
+                missing.append(parameter)
+                view.zero_()
+            else:
+                views.append(view)
+                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                parameter.grad = None
+        if views:
+            foreach_copy_(views, gradients)
+        self.flat.div_(ranks)
+        return missing
+
+
+class Buckets:
+    """The ranks reduce the same buckets in the same order, whichever parameters each has used."""
+
+    def __init__(self, parameters: list[Tensor], sparse: set[Tensor], group: Any) -> None:
+        self._sparse, self._group, self._ranks = sparse, group, dist.get_world_size(group)
+        # Last layers first, which is how a backward pass usually meets them.
+        self._buckets = list(map(_Bucket, _in_buckets(parameters[::-1])))
+        self._works: list[Any] = []
+        self._reducing = False
+        # The ids of the parameters that a pass has ever reached. Only those are waited for.
+        self._reached: set[int] = set()
+        self._missing: list[Tensor] = []
+        self._nodes: list[Any] = []
+
+    def reduce(self, backward: Callable[[], Any] | None = None) -> tuple[list[Tensor], bool]:
+        """Average all gradients, during `backward` if it is given.
+
+        Returns the parameters that had none on this rank, and whether some came after their
+        bucket had gone, as under reentrant checkpointing. Those are added, but not averaged.
+        """
+        self._wait()  # for what an error has left
+        self._missing = []
+        if backward is not None:
+            self._nodes = self._nodes or list(self._watch())
+            for bucket in self._buckets:
+                members = set(map(id, bucket.parameters))
+                bucket.awaited = members & self._reached if self._reached else members
+            self._reducing = True
+            try:
+                backward()
+            finally:
+                self._reducing = False
+        while len(self._works) < len(self._buckets):
+            self._send()
+        self._wait()
+        late = self._hand_back()
+        return [p for p in self._missing if id(p) not in late], bool(late)
+
+    def _watch(self) -> Iterator[Any]:
+        """Hooks on autograd's nodes, which live only while they are kept here."""
+        for bucket in self._buckets:
+            for parameter in bucket.parameters:
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+                node.register_hook(partial(self._arrive, bucket, id(parameter)))
+                yield node
+
+    def _arrive(self, bucket: _Bucket, parameter: int, *gradients: Any) -> None:
+        if not self._reducing:
+            return
+        self._reached.add(parameter)
+        bucket.awaited.discard(parameter)
+        works, buckets = self._works, self._buckets
+        while len(works) < len(buckets) and not buckets[len(works)].awaited:
+            self._send()
+
+    @torch.no_grad()
+    def _send(self) -> None:
+        bucket = self._buckets[len(self._works)]
+        self._missing += bucket.fill(self._ranks)
+        self._works.append(dist.all_reduce(bucket.flat, group=self._group, async_op=True))
+
+    def _wait(self) -> None:
+        works, self._works = self._works, []
+        for work in works:
+            work.wait()
+
+    @torch.no_grad()
+    def _hand_back(self) -> set[int]:
+        late = set()
+        for bucket in self._buckets:
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                if parameter.grad is not None:
+                    late.add(id(parameter))
+                    view.add_(parameter.grad)
+                # `data` has a version counter of its own, and a handler may assign to its `data`.
+                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view.data
+        return late
+
+
+def _in_buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for parameter in parameters:
+        members, size = filling.pop(parameter.dtype, ([], 0))
+        members.append(parameter)
+        if size + parameter.nbytes >= BUCKET_BYTES:
+            yield members
+        else:
+            filling[parameter.dtype] = members, size + parameter.nbytes
+    yield from (members for members, _ in filling.values())
