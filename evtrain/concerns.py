@@ -78,6 +78,10 @@ class BatchReading:
 
 @dataclass(frozen=True)
 class UpdateKernel:
-    """`obstacle(optimizer)` says why its update cannot be skipped on the device, or is None."""
+    """`obstacle(optimizer)` says why its update cannot be skipped on the device, or is None.
+
+    With `queue_on_cpu`, a CPU takes the same order as an accelerator.
+    """
 
     obstacle: Callable[[Any], str | None] = field(repr=False)
+    queue_on_cpu: bool = False

@@ -40,17 +40,18 @@ fused_adam_: Any = getattr(torch, "_fused_adam_", None)
 fused_adamw_: Any = getattr(torch, "_fused_adamw_", None)
 fused_sgd_: Any = getattr(torch, "_fused_sgd_", None)
 
-_run_engine: Any = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+_run_backward: Any = getattr(_engine, "run_backward", None)
 
 
 def backward(loss: Tensor, retain_graph: bool | None, create_graph: bool) -> None:
-    """`loss.backward()`, less its sorting of arguments, which is 7 µs."""
-    is_plain = loss.is_floating_point() and not has_torch_function_unary(loss)
-    if create_graph or not is_plain or _run_engine is None:
+    """`loss.backward()`. On a CPU, it saves the 8 µs of Python around the engine's call."""
+    is_plain = loss.is_cpu and loss.is_floating_point() and not has_torch_function_unary(loss)
+    if create_graph or not is_plain or _run_backward is None:
         loss.backward(retain_graph=retain_graph, create_graph=create_graph)
         return
     seeds, retain = (torch.ones_like(loss),), bool(retain_graph)
-    _run_engine((loss,), seeds, retain, False, (), allow_unreachable=True, accumulate_grad=True)
+    _run_backward((loss,), seeds, retain, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -122,10 +123,11 @@ def prepend_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> A
     return handle
 
 
-def has_patched_step(optimizer: Optimizer) -> bool:
-    """Whether `optimizer.step` was assigned, by anyone but a scheduler."""
+def has_custom_step(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step` has hooks, or was assigned by anyone but a scheduler."""
     step = optimizer.__dict__.get("step")
-    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    is_assigned = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    return is_assigned or has_step_hooks(optimizer)
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evtrain
 from evtrain import Trainer
+from evtrain_plugins import Fused
 from tests.pool import free_port
 
 ROOT = Path(__file__).parent.parent
@@ -113,9 +114,12 @@ def shuffled(size=23, batch_size=3, **options):
     return loader(size, batch_size, shuffle=True, generator=generator, **options)
 
 
-def quiet(model, loss=mse, optimizer=None, *, without=(), **options):
+def quiet(model, loss=mse, optimizer=None, *, without=(), packs=(), **options):
     optimizer = adam(model) if optimizer is None else optimizer
-    return Trainer(model, loss, optimizer, without=["progress", *without], **options)
+    # Several ranks mean GPUs to users, so those tests take the order of work that a GPU gets.
+    if evtrain.world().size > 1 and "fused" not in without:
+        packs = [packs] if any(isinstance(p, Fused) for p in packs) else [packs, Fused(True)]
+    return Trainer(model, loss, optimizer, without=["progress", *without], packs=packs, **options)
 
 
 def large_batches(data, window):

@@ -45,3 +45,11 @@ def test_a_pack_imports_no_other_pack_and_nothing_private(path):
             assert name.split(".")[1] == own
         assert not re.match(r"evtrain\.(.*\.)?_", name)
     assert not re.search(r"\b(trainer|event|world|bus)\._", path.read_text())
+
+
+def test_packs_import_only_what_the_manual_lists():
+    table = (ROOT / "docs/packs.md").read_text().partition("| Module | Holds |")[2]
+    listed = set(re.findall(r"^\| `(evtrain[.\w]*)`", table.partition("\n\n")[0], re.M))
+    trees = (ast.parse(path.read_text()) for path in sources("plugins"))
+    used = {n.module for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
+    assert {module for module in used if module.split(".")[0] == "evtrain"} <= listed

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 IGNORED_LABEL = -100
+_SEQUENCES = (tuple, list)
 
 
 def map_tensors(
@@ -58,7 +59,7 @@ def cut_batch(batch: Any, pieces: int) -> list[Any]:
 
 def default_weight(batch: Any) -> int:
     """How many items a loss is a mean over: the labels that count, else the batch size, else 1."""
-    if not isinstance(batch, tuple | list) and isinstance(batch, Mapping):
+    if not isinstance(batch, _SEQUENCES) and isinstance(batch, Mapping):
         labels = batch.get("labels")
         if isinstance(labels, Tensor) and not (labels.is_floating_point() or labels.is_complex()):
             return _counted_labels(labels, batch.get("input_ids"))
@@ -80,10 +81,9 @@ def _counted_labels(labels: Tensor, inputs: object) -> int:
 
 def batch_size(batch: Any) -> int | None:
     """The length of the first array, or list of texts, in the batch."""
-    if isinstance(batch, Tensor):
-        shape = batch.shape
-        return shape[0] if shape else None
-    if isinstance(batch, tuple | list):
+    if type(batch) is Tensor:
+        return shape[0] if (shape := batch.shape) else None
+    if isinstance(batch, _SEQUENCES):
         if isinstance(batch, PackedSequence):
             return int(batch.batch_sizes[0])
         if batch and isinstance(first := batch[0], Tensor) and (shape := first.shape):
@@ -96,7 +96,7 @@ def batch_size(batch: Any) -> int | None:
     elif dataclasses.is_dataclass(batch):
         parts = (getattr(batch, field.name) for field in dataclasses.fields(batch))
     else:
-        return int(batch.shape[0]) if getattr(batch, "shape", None) else None
+        return int(shape[0]) if (shape := getattr(batch, "shape", None)) else None
     return _size_of_parts(list(parts))
 
 

@@ -82,7 +82,7 @@ class Feed:
         # At the stated length, ask once more: the end is then known without another window.
         while not self._drained and (len(ahead) < count or self._left == 0):
             batch = self._early.pop() if self._early else next(self._batches, _END)
-            if isinstance(batch, _Failure):
+            if type(batch) is _Failure:
                 raise batch.error
             if batch is _END:
                 self._drained = True

@@ -42,6 +42,7 @@ class Agenda:
         # Whether a clip is a division. Where it happens does not change how that rounds.
         self.divides = any(s.options.get("divides") for s in steppers)
         self.fetch_is_plain = all(s.verb == "default" for s in handlers(signals.fetch))
+        self.norm_is_heard = bool(handlers(signals.grad_norm, "wrap", "replace") or bus.observer)
         # Why the host must read the verdict before it queues the update.
         self.reads_first = next((f"{s.label} runs on {s.point}" for s in waiting), None)
         if bus.observer is not None:

@@ -79,7 +79,7 @@ class TrainingData:
         """A window's batches, and one to copy to the device ahead of the next window, or None."""
         trainer, transfer = self._trainer, self._transfer
         look_ahead = transfer.needed and agenda_of(trainer.bus).fetch_is_plain
-        if not look_ahead:  # a wrapper may change a batch that was copied before it came
+        if transfer.needed and not look_ahead:  # a new wrapper may change what was copied ahead
             transfer.forget()
         return fetch(trainer, feed, trainer.accumulate, True, look_ahead)
 

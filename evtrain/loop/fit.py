@@ -16,6 +16,7 @@ from evtrain.loop.interrupts import Interrupts
 from evtrain.loop.job import Job, event_fields
 from evtrain.loop.modes import OptimizerModes
 from evtrain.loop.reporting import Reporter
+from evtrain.loop.step import Step
 from evtrain.loop.training import Training
 
 logger = logging.getLogger("evtrain")
@@ -28,13 +29,14 @@ class Fit:
         self,
         trainer: Job,
         training: Training,
+        step: Step,
         evaluation: Evaluation,
         data: TrainingData,
         reporter: Reporter,
         modes: OptimizerModes,
         interrupts: Interrupts,
     ) -> None:
-        self._trainer, self._state = trainer, trainer.state
+        self._trainer, self._state, self._step = trainer, trainer.state, step
         self._training, self._evaluation, self._data = training, evaluation, data
         self._reporter, self._modes, self._interrupts = reporter, modes, interrupts
 
@@ -123,9 +125,7 @@ class Fit:
         window = self._training.form_window("fit()", fetched, feed.ends_within(count))
         window.following = following
         if window.fetched:
-            self._training.run_window(
-                window, lambda: feed.advance(count, window.fetched, window.last)
-            )
+            self._step.run(window, lambda: feed.advance(count, window.fetched, window.last))
         elif trainer.world.any(feed.position):
             feed.advance(0, 0, last=True)
         else:
@@ -167,6 +167,8 @@ class Fit:
     def _agree_to_stop(self) -> bool:
         """Any handler may have asked. The ranks agree before a fetch, which cannot be undone."""
         own = (self._interrupts.stop_requested, self._interrupts.terminated)
+        if self._trainer.world.size == 1 and not any(own):
+            return False
         for requested, terminated in self._trainer.world.exchange("fit(), between windows", own):
             self._stopped |= requested or terminated
             self._terminated |= terminated

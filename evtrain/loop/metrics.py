@@ -35,7 +35,8 @@ class Meter:
             samples[:] = _folded(samples)
 
     def snapshot(self) -> dict[str, Samples]:
-        return {name: list(entries) for name, entries in self.samples.items()}
+        samples = self.samples
+        return {name: list(entries) for name, entries in samples.items()} if samples else {}
 
     def restore(self, snapshot: dict[str, Samples]) -> None:
         self.samples.clear()

@@ -1,12 +1,13 @@
 """One training step, from a window of batches to an update. It reads from top to bottom."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from evtrain import signals
+from evtrain.bus import Subscription
 from evtrain.data.transfer import Transfer
 from evtrain.events import BackwardEvent, BatchEvent, NormEvent, StepEvent, UpdateEvent
 from evtrain.loop.agenda import agenda_of
@@ -17,7 +18,7 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import LazyMeans, Samples
 from evtrain.loop.preparing import refresh
 from evtrain.loop.reporting import Reporter
-from evtrain.loop.verdict import Verdict, agreed_veto
+from evtrain.loop.verdict import Verdict, agreed_veto, reads_freely
 from evtrain.loop.window import Window, as_filler, in_pieces
 from evtrain.parallel.buffers import WindowBuffers
 from evtrain.parallel.gradients import Gradients
@@ -45,7 +46,7 @@ class Step:
         self._buffers = WindowBuffers(trainer.model)
         self.under_way = False
         # The handler that last made the host read the norm before the update, for `explain()`.
-        self.norm_reader: str | None = None
+        self.norm_reader: Subscription | None = None
 
     def run(self, window: Window, advance: Callable[[], None]) -> dict[str, Samples]:
         """Run a window, and return what was logged in it. `advance` moves the data past it."""
@@ -85,7 +86,7 @@ class Step:
         self._count(advance)
         self._interrupts.release()
         plan.emit[signals.post_step](event)
-        reporter.take()
+        reporter.meter.samples = {}
         if self._needs.metrics:
             reporter.after_window(logged, window.metrics_span)
         return logged
@@ -119,6 +120,8 @@ class Step:
                 plan.run[signals.optimizer_step](update)
             update.gradients.divisor = update.gradients.skip = None
             reason = self._verdict.read()
+        if (norm := update.gradients.measured) is not None:
+            self._reporter.meter.samples[f"{phase.prefix}grad_norm"] = [(norm.tensor, 1.0)]
         event.reason = reason
         if reason:
             self._undo()
@@ -145,7 +148,9 @@ class Step:
             self._buffers.save()
         if event.batches_seen:
             self._transfer.forget()
-        self._batches, self._weights = in_pieces(window, event.pieces, self._trainer.weight)
+        self._batches, self._weights = [*window.batches, *window.fillers], window.weights
+        if event.pieces > 1:
+            self._batches, self._weights = in_pieces(window, event.pieces, self._trainer.weight)
 
     def _accumulate(self, update: UpdateEvent, judging: bool = True) -> str | None:
         """Run the micro-batches, and finish their gradients. Returns the reason if vetoed."""
@@ -240,11 +245,10 @@ class Step:
         if needs.norm:
             gradients.norm()
         plan.judge[signals.pre_optimizer_step](update)
-        self._log_norm(gradients)
         self.norm_reader = self._verdict.reader
         return self._verdict.close(
             agree=needs.update_verdict,
-            may_wait=needs.queued_update,
+            may_wait=needs.queued_update and not self._on_host,
             norms_agree=self._layout.sharded or not needs.gradient_listeners,
         )
 
@@ -255,7 +259,6 @@ class Step:
             gradients.lend(clip, update)
         else:
             clip(update)
-        self._log_norm(gradients)
 
     def step_optimizer(self, event: UpdateEvent) -> None:
         if self._verdict.read():  # `optimizer.step` takes no skip flag
@@ -281,7 +284,8 @@ class Step:
 
     def _new_update(self) -> UpdateEvent:
         phase = self._phase
-        gradients = Gradients(self._layout, phase.name, self._measure, self._agenda.divides)
+        divides, on_host = self._agenda.divides, self._on_host
+        gradients = Gradients(self._layout, phase.name, self._measure, divides, on_host)
         self._verdict = Verdict(gradients, self._world)
         return UpdateEvent(
             trainer=self._trainer,
@@ -296,15 +300,16 @@ class Step:
             _default_step=self.step_optimizer,
         )
 
+    @cached_property
+    def _on_host(self) -> bool:
+        return reads_freely(self._trainer)
+
     def _measure(self, norm_type: float) -> Tensor:
+        if not self._agenda.norm_is_heard:
+            return self._layout.norm(norm_type)
         event = NormEvent(**event_fields(self._trainer), norm_type=norm_type)
         norm: Tensor = self._plan.run[signals.grad_norm](event)
         return norm
-
-    def _log_norm(self, gradients: Gradients) -> None:
-        if gradients.measured is not None:
-            samples = self._reporter.meter.samples
-            samples[f"{self._phase.prefix}grad_norm"] = [(gradients.measured.tensor, 1.0)]
 
     def _undo(self) -> None:
         """Drop the gradients, and put the buffers back. It runs no collective."""

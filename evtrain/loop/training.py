@@ -1,6 +1,6 @@
 """What `fit` and `train_step` both do around their windows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evtrain import signals
@@ -13,7 +13,7 @@ from evtrain.loop.agenda import agenda_of
 from evtrain.loop.changes import Changes
 from evtrain.loop.checks import micro_batches
 from evtrain.loop.job import Job, event_fields
-from evtrain.loop.metrics import LazyMeans, Samples, means
+from evtrain.loop.metrics import LazyMeans, means
 from evtrain.loop.modes import OptimizerModes, enter_training_mode
 from evtrain.loop.step import Step
 from evtrain.loop.window import Window, form_window
@@ -56,9 +56,6 @@ class Training:
         return form_window(
             trainer.mesh, purpose, fetched, trainer.weight, agenda, last, changes, span
         )
-
-    def run_window(self, window: Window, advance: Callable[[], None]) -> dict[str, Samples]:
-        return self._step.run(window, advance)
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         batches, mesh = micro_batches(batches), self._trainer.mesh

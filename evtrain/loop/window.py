@@ -88,8 +88,6 @@ def in_pieces(
     window: Window, pieces: int, weigh: Callable[[Any], float]
 ) -> tuple[list[Any], list[float]]:
     """This rank's batches and fillers cut smaller, and the weights of those that are no fillers."""
-    if pieces == 1:
-        return [*window.batches, *window.fillers], window.weights
     batches, weights = [], []
     for batch, weight in zip(window.batches, window.weights, strict=True):
         parts = [(part, _weight_of(part, weigh)) for part in cut_batch(batch, pieces)]

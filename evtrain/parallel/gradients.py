@@ -1,6 +1,7 @@
 """The window's gradients, the same under every layout, with one norm for all who need it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from evtrain.parallel.layout import Layout
 
 # torch's clip_grad_norm_ adds this to the norm.
 _EPSILON = 1e-6
+_LARGEST = torch.finfo(torch.float32).max / 2
 
 
 class Gradients:
@@ -24,17 +26,24 @@ class Gradients:
     `queued=True` may find a flag in `skip`, and must then change nothing if that is 1.
     """
 
+    leaves_clip = _lent = False
+    divisor: Tensor | None = None
+    skip: Tensor | None = None
+    # The 2-norm once it is measured, and what is derived from it.
+    measured: Readback | None = None
+    nonfinite_flag: Tensor | None = None
+
     def __init__(
-        self, layout: Layout, phase: str | None, measure: Callable[[float], Tensor], divides: bool
+        self,
+        layout: Layout,
+        phase: str | None,
+        measure: Callable[[float], Tensor],
+        divides: bool,
+        on_host: bool,
     ) -> None:
+        """With `on_host`, reading the norm holds nothing up, and Python's arithmetic is quicker."""
+        self._on_host = on_host
         self._layout, self._phase, self._measure, self._divides = layout, phase, measure, divides
-        self._lent = False
-        self.leaves_clip = False
-        self.divisor: Tensor | None = None
-        self.skip: Tensor | None = None
-        # The 2-norm once it is measured, and what is derived from it.
-        self.measured: Readback | None = None
-        self.nonfinite_flag: Tensor | None = None
 
     def norm(self, norm_type: float = 2.0) -> Tensor:
         """The global norm, on the device."""
@@ -51,12 +60,14 @@ class Gradients:
         assert self.measured is not None
         return self.measured
 
-    def nonfinite(self) -> Tensor:
-        """Whether the norm is NaN or infinite, as a boolean on the device."""
+    def nonfinite(self) -> Tensor | bool:
+        """Whether the norm is NaN or infinite: 1.0 or 0.0 on the device, unless `on_host`."""
+        if self._on_host:
+            return not math.isfinite(self.reading().read())
         norm = self.reading().tensor
         if self.nonfinite_flag is None:
             # The difference is 0 or NaN. `isfinite` would take five kernels.
-            self.nonfinite_flag = (norm - norm).bool()
+            self.nonfinite_flag = norm.sub(norm).nan_to_num_(1.0)
         return self.nonfinite_flag
 
     def lend(self, handlers: Callable[[Any], Any], event: Any) -> None:
@@ -93,15 +104,22 @@ class Gradients:
                 torch_internals.foreach_clamp_min_(pieces, -limit)
                 torch_internals.foreach_clamp_max_(pieces, limit)
             return
-        norm = self.norm(order)
+        norm, known = self.norm(order), None
         self._lent = False  # the norm from before clipping is the one that stays
-        known = self.reading().known if order == 2 else None
+        if order == 2 and (measured := self.measured) is not None:
+            known = measured.read() if self._on_host else measured.known
         if known is not None and known + _EPSILON < 0.999 * limit:
             return
         if not self._divides or order != 2 or norm.dtype != torch.float32:
             self.scale((limit / (norm + _EPSILON)).clamp(max=1.0))
             return
-        self.divisor = norm.add(_constant(_EPSILON)).div_(_constant(limit)).clamp_min_(1.0)
+        if self._on_host and known is not None and known < limit * _LARGEST:
+            divisor = max((known + _EPSILON) / limit, 1.0)
+            self.divisor = torch.scalar_tensor(divisor, dtype=torch.float32, device="cpu")
+        else:
+            self.divisor = torch.add(_constant(_EPSILON / limit), norm, alpha=1 / limit).clamp_min_(
+                1.0
+            )
         if not self.leaves_clip:
             self.divide()
 

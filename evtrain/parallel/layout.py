@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from evtrain.distributed.regions import Region
 from evtrain.distributed.world import World
 from evtrain.torch_internals import COMPILED_CHILD, foreach_norm, local
 
+_requires_grad = attrgetter("requires_grad")
 LossFunction = Callable[[Any, Any], Any]
 # Optimizer state that is one number, which a parameter of no dimensions could be mistaken for.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -270,7 +272,7 @@ class Layout:
         return state
 
     def _outline(self) -> list[Any]:
-        outline: list[Any] = [parameter.requires_grad for parameter in self._distinct]
+        outline: list[Any] = [*map(_requires_grad, self._distinct)]
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 outline.append(len(group["params"]))

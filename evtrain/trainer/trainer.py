@@ -11,14 +11,13 @@ from evtrain import signals
 from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
 from evtrain.checkpoint.writer import Writer
-from evtrain.concerns import ModelParallel, Resumable, Sharding, UpdateKernel
+from evtrain.concerns import ModelParallel, Resumable, Sharding
 from evtrain.data.batches import default_weight
 from evtrain.data.transfer import Transfer
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.world import world
 from evtrain.errors import ConfigError, Terminated, check_function, require_count
 from evtrain.events import LossFunction
-from evtrain.loop.agenda import agenda_of
 from evtrain.loop.changes import Changes
 from evtrain.loop.checks import check_model, check_optimizers, check_shardable
 from evtrain.loop.evaluation import Evaluation, plain_call
@@ -34,7 +33,7 @@ from evtrain.loop.reporting import Reporter
 from evtrain.loop.schedules import Schedules
 from evtrain.loop.step import Step
 from evtrain.loop.training import Training, announce_error
-from evtrain.loop.verdict import agreed_veto
+from evtrain.loop.verdict import agreed_veto, explain_order
 from evtrain.parallel.layout import Layout
 from evtrain.trainer.packs import DEFAULT_PACKS, Pack, choose, with_trace_from_environment
 
@@ -213,7 +212,7 @@ class Trainer(Verbs):
         heading = [
             f"{processes} on {self.device.type}, accumulate={self.accumulate}",
             f"packs: {', '.join(map(repr, self.packs)) or 'none'}",
-            f"update: {self._update_order()}",
+            f"update: {explain_order(self, self._step.norm_reader)}",
         ]
         return "\n".join([*heading, *self.bus.plan.describe()])
 
@@ -302,7 +301,7 @@ class Trainer(Verbs):
         self._training = training = Training(self, step, changes, modes, writer)
         data = TrainingData(self, transfer)
         self._persistence = Persistence(self, writer, data, changes, modes, reporter)
-        self._fit = Fit(self, training, evaluation, data, reporter, modes, interrupts)
+        self._fit = Fit(self, training, step, evaluation, data, reporter, modes, interrupts)
         defaults: dict[Stage[Any], Callable[[Any], Any]] = {
             signals.prepare: place_model,
             signals.initialize: initialize_module,
@@ -319,19 +318,6 @@ class Trainer(Verbs):
         }
         for stage, handler in defaults.items():
             self.bus.attach("default", stage, {}, handler)
-
-    def _update_order(self) -> str:
-        if not self.bus.plan.handlers(signals.pre_optimizer_step, "veto"):
-            return "no guard judges it, so the host waits for no verdict"
-        kernel, reader = self.declared(UpdateKernel), self._step.norm_reader
-        reasons = [
-            agenda_of(self.bus).reads_first,
-            *(map(kernel.obstacle, self.optimizers) if kernel else ()),
-            reader and f"{reader} reads event.grad_norm",
-        ]
-        if reason := next(filter(None, reasons), None):
-            return f"after the host has read the verdict, because {reason}"
-        return "queued before the host reads the verdict, unless a guard reads event.grad_norm"
 
     def _require_between_windows(self, purpose: str) -> None:
         if self._step.under_way or self._evaluation.running:

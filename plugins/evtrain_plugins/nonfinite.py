@@ -31,9 +31,10 @@ class NonFinite(Pack):
         self._runs = state
 
     @veto("pre_optimizer_step", pure=True)
-    def guard(self, event: UpdateEvent) -> VetoIf:
+    def guard(self, event: UpdateEvent) -> VetoIf | None:
         before, self._runs[event.phase] = self._runs.get(event.phase, 0), 0
-        return VetoIf(event.gradients.nonfinite(), partial(self._drop, event, before))
+        flag = event.gradients.nonfinite()
+        return None if flag is False else VetoIf(flag, partial(self._drop, event, before))
 
     @on("on_skip")
     def give_up(self, event: StepEvent) -> None:

@@ -255,3 +255,69 @@ def test_an_edit_in_a_vetoed_window_counts(backend, vetoed, where):
         return trainer
 
     assert_same(run(backend), run("ddp"))
+
+
+def halves(stage):
+    return DeepSpeed(stage, {"bf16": {"enabled": True}, "zero_optimization": {"stage": stage}})
+
+
+@each(["zero2", "zero3"])
+@pytest.mark.parametrize("where", ["on post_backward", "before optimizer_step", "on post_step"])
+@pytest.mark.parametrize("through", ["the model", "the groups", "both"])
+def test_with_master_copies_an_edit_of_either_side_counts(backend, where, through):
+    def edit(model):
+        if through != "the groups":
+            model.head.bias.data.fill_(2)
+        if through != "the model":
+            optimizer.param_groups[0]["params"][0].data.fill_(
+                3 + 2**-12
+            )  # which 16 bits cannot hold
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    trainer = quiet(model, mse, optimizer, packs=[halves(int(backend[-1]))])
+    attach(trainer, where, edit)
+    trainer.fit(loader(12))
+    first = optimizer.param_groups[0]["params"][0]
+    trainer.layout.publish()
+    assert (trainer.full_state_dict()["head.bias"] == 2).all() == (through != "the groups")
+    assert (first == 3 + 2**-12).all() == (through != "the model")
+
+
+@each(["zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("bits", [32, 16])
+def test_a_listener_that_only_looks_costs_no_operation_and_no_message(backend, bits):
+    def cost(listening):
+        chosen = halves(int(backend[-1])) if bits == 16 else backend
+        trainer, data = quiet(Net(), packs=[chosen]), loader(36)
+        for signal in ("pre_step", "post_backward", "post_optimizer_step", "post_step"):
+            if listening:
+                trainer.on(signal, lambda event: None)
+        trainer.fit(data, steps=3)
+        before = trainer.world.exchanges
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            trainer.fit(data, steps=5)
+        names = (event.name for event in profile.events())
+        return trainer.world.exchanges - before, sum(name.startswith("aten::") for name in names)
+
+    assert cost(listening=True) == cost(listening=False)
+
+
+@each(["zero1", "zero2"])
+def test_in_float32_the_shards_are_the_models_own_memory(backend):
+    layout = build(backend).layout
+    for name, shard in layout.shards().items():
+        if shard.weight.numel():
+            assert shard.weight.data_ptr() == shard.cut(layout.parameters[name]).data_ptr()
+
+
+@each(["zero1", "zero3"])
+def test_an_edit_by_an_optimizer_hook_that_is_added_later_counts(backend):
+    def run(name):
+        trainer, data = build(name), loader(18)
+        trainer.fit(data, steps=1)
+        trainer.optimizers[0].register_step_post_hook(lambda *_: shrink(trainer.model))
+        trainer.fit(data)
+        return trainer
+
+    assert_same(run(backend), run("ddp"))

@@ -18,12 +18,18 @@ class Fused(Pack):
 
     It steps aside for anything else: another class or a subclass, `fused=False` or a
     `foreach=`, step hooks, sparse gradients, a collate function, or loader workers.
+
+    On an accelerator, the update is queued before the host reads the guards' verdict. A CPU has no
+    queue to keep full, and is quicker reading first. `queue_on_cpu` runs the accelerator's code.
     """
 
     name = "fused"
 
+    def __init__(self, queue_on_cpu: bool = False) -> None:
+        self._queue_on_cpu = queue_on_cpu
+
     def declarations(self) -> list[object]:
-        return [BatchReading(batch_reader), UpdateKernel(obstacle)]
+        return [BatchReading(batch_reader), UpdateKernel(obstacle, self._queue_on_cpu)]
 
     def setup(self, trainer: Trainer) -> None:
         self._steppers: dict[Optimizer, Stepper] = {}
@@ -32,7 +38,7 @@ class Fused(Pack):
     def step(self, event: UpdateEvent) -> None:
         optimizer = event.optimizer
         if (stepper := self._steppers.get(optimizer)) is None:
-            stepper = self._steppers[optimizer] = Stepper(optimizer)
+            stepper = self._steppers[optimizer] = Stepper(optimizer, event.trainer.device)
         if not stepper.step(event.gradients.divisor, event.gradients.skip):
             event.step_optimizer()
 

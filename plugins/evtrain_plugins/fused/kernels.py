@@ -37,13 +37,17 @@ class _Call:
     steps: Tensor | None  # Adam's counts, of which each parameter's state has a view
     first: bool  # SGD's first step sets the momentum, and not all have theirs together
     plain: bool  # every tensor is contiguous, and none is a DTensor
+    is_narrow: bool  # 16 bits
+    moves_numbers: bool  # the norm is on another device, as with offloading
 
 
 def obstacle(optimizer: Optimizer) -> str | None:
     """Why the kernels cannot stand in for this optimizer's own step, or None."""
-    if (reason := _class_obstacle(optimizer)) is not None:
-        return reason
     name = type(optimizer).__name__
+    if not _KERNELS.get(type(optimizer)):
+        return f"{name} has no fused kernel"
+    if torch_internals.has_custom_step(optimizer):
+        return f"{name} has hooks on its step"
     for group in optimizer.param_groups:
         chosen = group["fused"] is False or group["foreach"] is not None
         if chosen or group["differentiable"] or group.get("capturable"):
@@ -53,19 +57,12 @@ def obstacle(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _class_obstacle(optimizer: Optimizer) -> str | None:
-    if not _KERNELS.get(type(optimizer)):
-        return f"{type(optimizer).__name__} has no fused kernel"
-    if torch_internals.has_step_hooks(optimizer) or torch_internals.has_patched_step(optimizer):
-        return f"{type(optimizer).__name__} has hooks on its step"
-    return None
-
-
 class Stepper:
     """Keeps the lists from step to step, for as long as nothing in them has been replaced."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._has_kernel = bool(_KERNELS.get(type(optimizer)))
         self._kernel = _sgd if type(optimizer) is SGD else _adam
         self._calls: list[_Call] | None = None
         self._outline: list[Any] = []
@@ -77,7 +74,7 @@ class Stepper:
         The kernels divide each gradient by `divisor` as they read it, and write it back. They do
         nothing if `skip` is 1.
         """
-        if _class_obstacle(self._optimizer):
+        if not self._has_kernel or torch_internals.has_custom_step(self._optimizer):
             return False
         if self._take_outline() != self._outline:
             # State that is made here must not outlast a veto, so this step waits for the verdict.
@@ -86,17 +83,21 @@ class Stepper:
             self._prepare()
         if self._calls is None:
             return False
-        gradients = [_gradients(call) for call in self._calls]
+        gradients = list(map(_gradients, self._calls))
         if None in gradients:
             return False
-        for call, own in zip(self._calls, gradients, strict=True):
-            assert own is not None
-            scale = _on_device_of(own[0], divisor)
-            if scale is not None and own[0].element_size() < 4:
+        for index, call in enumerate(self._calls):
+            own, scale, flag = gradients[index], divisor, skip
+            if call.moves_numbers:
+                scale, flag = (
+                    each if each is None else each.to(call.pieces[0].device)
+                    for each in (divisor, skip)
+                )
+            if scale is not None and call.is_narrow:
                 # The kernel would round otherwise than a clip that handlers can see.
                 torch_internals.foreach_div_(own, scale)
                 scale = None
-            self._kernel(call, own, scale, _on_device_of(own[0], skip))
+            self._kernel(call, own, scale, flag)  # type: ignore[arg-type]
         return True
 
     def _lacks_state(self) -> bool:
@@ -114,21 +115,20 @@ class Stepper:
             *map(id, chain.from_iterable(map(dict.values, optimizer.state.values())))
         ]
         for group in optimizer.param_groups:
-            outline += (
-                id(group),
-                type(group["lr"]),
-                not group.get("momentum"),
-                *map(group.get, _CHOICES),
-            )
-            outline += [
-                parameter.grad is not None and id(parameter) for parameter in group["params"]
-            ]
+            outline += (id(group), type(group["lr"]), not group.get("momentum"))
+            outline += map(group.get, _CHOICES)
+            for parameter in group["params"]:
+                outline.append(parameter.grad is not None and id(parameter))
         return outline
 
     def _prepare(self) -> None:
         optimizer = self._optimizer
         batches = _batches(optimizer)
-        self._calls = None if batches is None else [_call(optimizer, *batch) for batch in batches]
+        self._calls = (
+            None
+            if batches is None
+            else [_call(optimizer, self._device, *batch) for batch in batches]
+        )
         # Keep references, so that Python cannot reuse these ids.
         self._alive = [[*state.values()] for state in optimizer.state.values()]
         is_passing = any(call.first for call in self._calls or ())
@@ -158,7 +158,9 @@ def _batches(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], bool]] | N
     return batches
 
 
-def _call(optimizer: Optimizer, group: Group, parameters: list[Tensor], first: bool) -> _Call:
+def _call(
+    optimizer: Optimizer, device: torch.device, group: Group, parameters: list[Tensor], first: bool
+) -> _Call:
     steps = None
     if type(optimizer) is SGD:
         state = [_moments(optimizer, "momentum_buffer", parameters) if group["momentum"] else []]
@@ -173,7 +175,8 @@ def _call(optimizer: Optimizer, group: Group, parameters: list[Tensor], first: b
     plain = all(
         piece is p and piece.is_contiguous() for piece, p in zip(pieces, parameters, strict=True)
     )
-    return _Call(group, parameters, pieces, state, steps, first, plain)
+    is_narrow, moves_numbers = pieces[0].element_size() < 4, pieces[0].device != device
+    return _Call(group, parameters, pieces, state, steps, first, plain, is_narrow, moves_numbers)
 
 
 def _gradients(call: _Call) -> list[Tensor] | None:
@@ -221,19 +224,13 @@ def _steps(optimizer: Optimizer, parameters: list[Tensor]) -> Tensor:
     return steps
 
 
-def _on_device_of(gradient: Tensor, number: Tensor | None) -> Tensor | None:
-    return (
-        number if number is None or number.device == gradient.device else number.to(gradient.device)
-    )
-
-
 def _adam(
     call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None
 ) -> None:
     group, (means, squares, maxima, steps) = call.group, call.state
     beta1, beta2 = group["betas"]
     assert call.steps is not None
-    call.steps.add_(_ONE if skip is None else _ONE - skip)
+    call.steps.add_(_ONE if skip is None else _ONE.sub(skip))
     is_adamw = group["decoupled_weight_decay"]
     kernel = torch_internals.fused_adamw_ if is_adamw else torch_internals.fused_adam_
     kernel(

@@ -264,7 +264,7 @@ def test_an_error_reaches_every_listener_and_keeps_its_identity():
     with pytest.raises(RuntimeError) as caught:
         trainer.fit(loader())
     assert heard == [caught.value] == [error]
-    assert "post_backward, handler fail (tests/test_fit.py:" in error.__notes__[0]
+    assert "post_backward, handler fail (loop/test_fit.py:" in error.__notes__[0]
     assert error.__notes__[0].endswith("at step 2, on rank 0")
     assert "ZeroDivisionError" in error.__notes__[1]
 

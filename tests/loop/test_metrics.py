@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from evtrain import per_rank, split
-from evtrain_plugins import ClipNorm
+from evtrain_plugins import ClipNorm, Fused
 from tests.helpers import line_loss, line_trainer, record, rows
 
 pytestmark = pytest.mark.device
@@ -78,7 +78,9 @@ def host_reads():
 
 
 def test_nothing_is_read_between_logs_when_nothing_can_veto():
-    trainer = line_trainer(loss=with_value, packs=[ClipNorm(0.5)], without=["nonfinite"])
+    trainer = line_trainer(
+        loss=with_value, packs=[ClipNorm(0.5), Fused(queue_on_cpu=True)], without=["nonfinite"]
+    )
     seen, data = logs(trainer, every=50), [rows(1)] * 100
     with host_reads() as reads:
         trainer.fit(data, steps=49)
@@ -87,8 +89,9 @@ def test_nothing_is_read_between_logs_when_nothing_can_veto():
     assert (reads, [step for step, _ in seen]) == (["tolist"], [50])
 
 
-def test_all_guards_share_one_read_a_step():
-    trainer = line_trainer(packs=[ClipNorm(0.5), "16-mixed"], accumulate=2)
+@pytest.mark.parametrize("queue_on_cpu", [False, True])
+def test_all_guards_share_one_read_a_step(queue_on_cpu):
+    trainer = line_trainer(packs=[ClipNorm(0.5), "16-mixed", Fused(queue_on_cpu)], accumulate=2)
     trainer.veto("pre_optimizer_step", lambda event: event.grad_norm > 100)
     with host_reads() as reads:
         for _ in range(3):

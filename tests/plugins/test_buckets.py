@@ -1,0 +1,75 @@
+"""The default DDP overlaps, searches for nothing, and is right when usage changes."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from evtrain import split
+from evtrain_plugins.ddp import buckets
+from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, quiet
+
+pytestmark = pytest.mark.device
+small_buckets = mock.patch.object(buckets, "BUCKET_BYTES", 100)
+
+
+def with_spare():
+    model = Net()
+    model.spare = nn.Linear(3, 3)  # last, and so in the first bucket
+    return model
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("model", [Net, with_spare])
+def test_each_bucket_goes_once_and_during_the_last_backward_pass(model):
+    def all_reduce(*arguments, **options):
+        log.append("sent")
+        return real(*arguments, **options)
+
+    log, real, trainer, data = [], dist.all_reduce, quiet(model(), accumulate=2), loader(24)
+    trainer.model.first.weight.register_hook(lambda _: log.append("first layer"))
+    with small_buckets, warnings.catch_warnings(action="error"):
+        trainer.fit(data, steps=1)
+        log.clear()
+        with mock.patch.object(dist, "all_reduce", all_reduce):
+            trainer.fit(data)
+    early = len(trainer.layout._buckets._buckets) - 1
+    assert log == ["first layer", *["sent"] * early, "first layer", "sent"]
+    assert early >= 3
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_parameters_that_come_and_go_on_single_ranks(world_size, accumulate):
+    def loss(model, batch):
+        x, y, index = batch
+        if index % 7 == 5:
+            return model.first(x).square().mean()
+        return mse(lambda x: model.spare(model(x)) if index % 11 == 8 else model(x), (x, y))
+
+    batches, window = [(*b, i) for i, b in enumerate(loader(72))], world_size * accumulate
+    trainer = quiet(with_spare(), loss, accumulate=accumulate)
+    with small_buckets:
+        trainer.fit(split(batches))
+    optimizer = adam(expected := with_spare())
+    for start in range(0, len(batches), window):
+        optimizer.zero_grad()
+        torch.stack([loss(expected, b) for b in batches[start : start + window]]).mean().backward()
+        optimizer.step()
+    assert_same(trainer, expected)
+    assert_ranks_agree(trainer)
+
+
+@pytest.mark.ranks(3)
+def test_a_resume_on_three_ranks_rounds_alike(tmp_path):
+    whole, resumed, data = quiet(Net()), quiet(Net()), loader(54)
+    with small_buckets:
+        whole.fit(data, steps=3)
+        whole.save(tmp_path)
+        resumed.load(tmp_path)
+        for trainer in (whole, resumed):
+            trainer.fit(data)
+    assert_same(resumed, whole, tolerance=0)
