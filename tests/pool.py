@@ -37,6 +37,8 @@ def _serve(connection, environment):
     import evtrain
 
     torch.set_num_threads(1)
+    # The tests' models are tiny, and must still meet the overlapping buckets that GPUs get.
+    importlib.import_module("evtrain_plugins.ddp.buckets").ONE_HOP_BYTES = 0
     evtrain.world()
     while job := connection.recv():
         module, name, arguments = job

@@ -96,7 +96,7 @@ def batch_size(batch: Any) -> int | None:
     elif dataclasses.is_dataclass(batch):
         parts = (getattr(batch, field.name) for field in dataclasses.fields(batch))
     else:
-        return int(shape[0]) if (shape := getattr(batch, "shape", None)) else None
+        return int(batch.shape[0]) if getattr(batch, "shape", None) else None
     return _size_of_parts(list(parts))
 
 

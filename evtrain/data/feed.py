@@ -1,7 +1,7 @@
 """Loads this rank's batches, and saves and restores the data position."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
 from evtrain.data.sources import Source, SourceState, samplers
 from evtrain.data.streams import Stream
+from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, RunMismatchError
 
@@ -101,10 +102,10 @@ class Feed:
         source = self.source
         if self._batches is None or self._drained or len(self._ahead) != count:
             return None
-        if isinstance(source.data, list | tuple):
+        if type(source.data) is list or type(source.data) is tuple:
             index = self.position + count * source.stride + source.first
             return source.data[index] if index < len(source.data) else None
-        if not self._early and source.can_read_ahead():
+        if not self._early and source.can_read_ahead(1):
             self._reading = True
             try:
                 self._early.append(next(self._batches, _END))
@@ -112,6 +113,28 @@ class Feed:
                 self._early.append(_Failure(error))
             self._reading = False
         return next((b for b in self._early if b is not _END and type(b) is not _Failure), None)
+
+    def can_take_back(self, count: int) -> bool:
+        """Whether a `peek` of so many more batches could be left, as if it had not happened."""
+        source = self.source
+        in_process = isinstance(source, IndexedSource) and not source.data.num_workers
+        return in_process or source.can_read_ahead(count)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Before such a `peek`: a function that takes it back."""
+        source = self.source
+        if not isinstance(source, IndexedSource) or source.data.num_workers:
+            return lambda: None
+        generators = randomness.capture()
+        state = self._reopen_at or source.state_dict(self._taken, settled=True)
+
+        def take_back() -> None:
+            randomness.restore(generators)
+            self._reopen_at = state
+            source.abandon()
+            self._close()
+
+        return take_back
 
     def ends_within(self, count: int) -> bool:
         return self._drained and len(self._ahead) <= count

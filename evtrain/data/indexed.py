@@ -125,7 +125,7 @@ class IndexedSource(Source):
         if self._shared_order is not None:
             self._shared_order.top_up(position, count)
 
-    def can_read_ahead(self) -> bool:
+    def can_read_ahead(self, count: int) -> bool:
         # Workers read ahead anyway. In this process, a dataset would meet other random numbers,
         # and miss what handlers change. Taking a batch also asks the sampler for one more.
         if not self.data.num_workers or not self.data.in_order:
@@ -139,7 +139,7 @@ class IndexedSource(Source):
             return True
         # It draws as it goes with replacement, and else at its end. Others may use that generator.
         draws_late = inner.replacement or inner.num_samples != len(inner.data_source)
-        return not draws_late and (self._drained or self._pulled + 1 < len(self._sampler))
+        return not draws_late and (self._drained or self._pulled + count < len(self._sampler))
 
     def assume_used(self) -> None:
         # Persistent workers were running then, so starting them must cost no random number now.

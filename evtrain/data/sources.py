@@ -55,8 +55,8 @@ class Source:
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""
 
-    def can_read_ahead(self) -> bool:
-        """Whether the next batch, and all after it, are the same however early it is read."""
+    def can_read_ahead(self, count: int) -> bool:
+        """Whether reading so many more batches early would change nothing, then or later."""
         return False
 
     def assume_used(self) -> None:

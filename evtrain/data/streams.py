@@ -84,6 +84,9 @@ class Stream(Source):
         super().resume_between_passes(state)
         self._private = state.get("private") if self.agreed else None
 
+    def can_read_ahead(self, count: int) -> bool:
+        return type(self.data) in (list, tuple)
+
     def _is_stateful(self) -> bool:
         """A loader that must count its way through a dataset without state may lose the count."""
         parts = [self.data, *([self.data.dataset] if isinstance(self.data, DataLoader) else [])]

@@ -64,8 +64,6 @@ class Agenda:
 
     def metrics_span(self, step: int) -> int:
         """The longest interval of the `on_metrics` listeners that are due after `step`, or 0."""
-        if not self._intervals:
-            return 0
         return max((every for every in self._intervals if step % every == 0), default=0)
 
     @cached_property

@@ -20,7 +20,7 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import means
 from evtrain.loop.modes import OptimizerModes, in_eval_mode
 from evtrain.loop.reporting import Reporter
-from evtrain.loop.window import Window, as_filler, form_window
+from evtrain.loop.window import Notes, Window, as_filler, form_window
 from evtrain.torch_internals import COMPILED_CHILD
 
 _ABSENT = object()
@@ -118,12 +118,12 @@ class Evaluation:
         batches, weight = 0, 0.0
         for index in count():
             fetched, _ = fetch(trainer, feed, 1, training=False)
-            agenda, last = agenda_of(trainer.bus), feed.ends_within(1)
-            window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, last)
+            agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1))
+            window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, notes)
             self._run_window(work, window, index)
-            feed.advance(1, window.fetched, window.last)
+            feed.advance(1, window.fetched, window.notes.last)
             batches, weight = batches + window.fetched, weight + window.weight
-            if window.last:
+            if window.notes.last:
                 break
         if not batches:
             raise feed.empty_error(f"data of {purpose}")

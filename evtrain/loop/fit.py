@@ -52,6 +52,8 @@ class Fit:
         self._training.require_idle()
         self._epochs, self._steps, self._val_every = epochs, steps, val_every
         self._stopped = self._validated = self._terminated = False
+        # The moment at which a request to stop can ride on the next window's own message.
+        self._stop_rides_at: tuple[int, int] | None = None
         self._check_arguments(val is not None)
         self._feed = self._data.choose(train)
         self._val = None if val is None else self._evaluation.feed(val)
@@ -82,7 +84,7 @@ class Fit:
             if state.moment != settled:
                 settled = state.moment
                 self._training.announce(signals.between_steps, in_fit=True)
-            if self._limit_met() or self._agree_to_stop():
+            if self._limit_met() or self._should_stop():
                 break
             if not feed.in_epoch:
                 self._begin_epoch()
@@ -120,12 +122,21 @@ class Fit:
 
     def _train_window(self) -> None:
         trainer, feed = self._trainer, self._feed
+        take_back = feed.bookmark() if self._stop_rides_at else None
         fetched, following = self._data.fetch(feed)
-        count = trainer.accumulate
-        window = self._training.form_window("fit()", fetched, feed.ends_within(count))
-        window.following = following
-        if window.fetched:
-            self._step.run(window, lambda: feed.advance(count, window.fetched, window.last))
+        count, interrupts = trainer.accumulate, self._interrupts
+        stop = take_back is not None and (interrupts.stop_requested or interrupts.terminated)
+        can_wait = trainer.world.size > 1 and feed.can_take_back(count + 1)
+        window = self._training.form_window(
+            "fit()", fetched, feed.ends_within(count), stop, can_wait
+        )
+        window.following, notes = following, window.notes
+        if notes.stop and take_back:
+            self._stopped = True
+            take_back()
+        elif window.fetched:
+            self._step.run(window, lambda: feed.advance(count, window.fetched, notes.last))
+            self._stop_rides_at = self._state.moment if notes.next_can_wait else None
         elif trainer.world.any(feed.position):
             feed.advance(0, 0, last=True)
         else:
@@ -164,15 +175,20 @@ class Fit:
             epochs is not None and state.epoch >= epochs
         )
 
-    def _agree_to_stop(self) -> bool:
-        """Any handler may have asked. The ranks agree before a fetch, which cannot be undone."""
+    def _should_stop(self) -> bool:
+        """Any handler may have asked, so the ranks agree before a fetch that cannot be undone."""
+        if self._trainer.world.size == 1:
+            return self._interrupts.stop_requested or self._interrupts.terminated
+        if self._stop_rides_at != self._state.moment:
+            self._stop_rides_at = None
+            self._agree_to_stop()
+        return self._stopped
+
+    def _agree_to_stop(self) -> None:
         own = (self._interrupts.stop_requested, self._interrupts.terminated)
-        if self._trainer.world.size == 1 and not any(own):
-            return False
         for requested, terminated in self._trainer.world.exchange("fit(), between windows", own):
             self._stopped |= requested or terminated
             self._terminated |= terminated
-        return self._stopped
 
     def _emit_fit(self, signal: Any) -> None:
         trainer, source = self._trainer, self._feed.source

@@ -54,7 +54,7 @@ class Step:
         self._window, self._needs, self._layout = window, window.needs, trainer.layout
         self._agenda = agenda_of(trainer.bus)
         self._plan = plan = self._agenda.plan
-        if window.changes:
+        if window.notes.changes:
             self._changes.apply()
         logged, updates = reporter.meter.samples, state.updates
         event = StepEvent(
@@ -88,7 +88,7 @@ class Step:
         plan.emit[signals.post_step](event)
         reporter.meter.samples = {}
         if self._needs.metrics:
-            reporter.after_window(logged, window.metrics_span)
+            reporter.after_window(logged, window.notes.metrics_span)
         return logged
 
     def _run_phases(self, event: StepEvent) -> None:

@@ -16,7 +16,7 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import LazyMeans, means
 from evtrain.loop.modes import OptimizerModes, enter_training_mode
 from evtrain.loop.step import Step
-from evtrain.loop.window import Window, form_window
+from evtrain.loop.window import Notes, Window, form_window
 
 
 class Training:
@@ -49,13 +49,20 @@ class Training:
         if (emit := self._trainer.bus.plan.emit[signal]) is not nobody:
             emit(TurnEvent(**event_fields(self._trainer), in_fit=in_fit))
 
-    def form_window(self, purpose: str, fetched: list[Any], last: bool = False) -> Window:
+    def form_window(
+        self,
+        purpose: str,
+        fetched: list[Any],
+        last: bool = False,
+        stop: bool = False,
+        next_can_wait: bool = False,
+    ) -> Window:
         trainer = self._trainer
         agenda = agenda_of(trainer.bus)
-        changes, span = bool(self._changes.pending), agenda.metrics_span(trainer.state.step + 1)
-        return form_window(
-            trainer.mesh, purpose, fetched, trainer.weight, agenda, last, changes, span
-        )
+        changes = bool(self._changes.pending)
+        span = agenda.metrics_span(trainer.state.step + 1) if agenda.needs.metrics else 0
+        notes = Notes(last, changes, span, stop, next_can_wait and agenda.fetch_is_plain)
+        return form_window(trainer.mesh, purpose, fetched, trainer.weight, agenda, notes)
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         batches, mesh = micro_batches(batches), self._trainer.mesh

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from evtrain.data.batches import cut_batch
@@ -17,6 +18,25 @@ from evtrain.loop.job import Job
 
 
 @dataclass(slots=True)
+class Notes:
+    """What else rides on the window's message, to save one of its own."""
+
+    last: bool = False  # the data ends here
+    changes: bool = False  # freeze, unfreeze or set_lr has been called
+    metrics_span: int = 0
+    stop: bool = False  # asked for since the last window, and so this one is not to run
+    next_can_wait: bool = False  # the next window can be fetched, and then left for later
+
+    @classmethod
+    def of_all(cls, ranks: list[tuple[Any, ...]]) -> "Notes":
+        last, changes, spans, stop, can_wait = zip(*ranks, strict=True)
+        return cls(all(last), any(changes), max(spans), any(stop), all(can_wait))
+
+
+_fields_of = attrgetter(*Notes.__match_args__)
+
+
+@dataclass(slots=True)
 class Window:
     """This rank's part, and what all ranks have agreed."""
 
@@ -24,9 +44,7 @@ class Window:
     weights: list[float]
     weight: float  # over all ranks
     fetched: int  # batches that all ranks took from the data, those of weight zero included
-    last: bool  # the data ends here
-    changes: bool  # freeze, unfreeze or set_lr has been called
-    metrics_span: int
+    notes: Notes
     needs: Needs
     fillers: Sequence[Any] = ()  # sound batches to run at weight zero, to keep pace with the others
     leader: int = 0  # the first data-parallel rank with a batch of its own
@@ -39,9 +57,7 @@ def form_window(
     fetched: list[Any],
     weigh: Callable[[Any], float],
     agenda: Agenda,
-    last: bool = False,
-    changes: bool = False,
-    metrics_span: int = 0,
+    notes: Notes,
 ) -> Window:
     """Weigh this rank's batches, and agree the rest in one small collective."""
     batches, weights = [], []
@@ -49,27 +65,18 @@ def form_window(
         if weight := _weight_of(batch, weigh):
             batches.append(batch)
             weights.append(weight)
-    own, world = (sum(weights), len(fetched), last, changes, metrics_span), mesh.world
+    world = mesh.world
     if world.size == 1:
-        return Window(batches, weights, *own, agenda.needs)
+        return Window(batches, weights, sum(weights), len(fetched), notes, agenda.needs)
 
-    ranks = world.exchange(purpose, (*own, len(batches), tuple(agenda.needs), agenda.digest))
-    totals, taken, lasts, changed, spans, counts, needs, digests = map(
-        list, zip(*ranks, strict=True)
-    )
+    sizes = (sum(weights), len(fetched), len(batches))
+    ranks = world.exchange(purpose, (sizes, _fields_of(notes), tuple(agenda.needs), agenda.digest))
+    all_sizes, all_notes, needs, digests = map(list, zip(*ranks, strict=True))
     if len(set(digests)) > 1:
         world.require_equal("stage handlers", agenda.structure)
-    totals, taken, counts = map(mesh.data_peers, (totals, taken, counts))
-    window = Window(
-        batches=batches,
-        weights=weights,
-        weight=sum(totals),
-        fetched=sum(taken),
-        last=all(lasts),
-        changes=any(changed),
-        metrics_span=max(spans),
-        needs=Needs.of_all(needs),
-    )
+    totals, taken, counts = zip(*mesh.data_peers(all_sizes), strict=True)
+    notes = Notes.of_all(all_notes)
+    window = Window(batches, weights, sum(totals), sum(taken), notes, Needs.of_all(needs))
     if window.weight:
         window.leader = next(rank for rank, count in enumerate(counts) if count)
         example = batches[0] if batches else None

@@ -270,3 +270,30 @@ def test_a_closing_validation_with_persistent_workers_leaves_no_mark():
         return trainer
 
     assert_same(train([2, 8]), train([8]), tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("sharing", [split, per_rank])
+@pytest.mark.parametrize("stop_after", [1, 3, 4])
+def test_a_stop_that_the_ranks_hear_of_after_a_fetch(workers, sharing, stop_after, tmp_path):
+    def build(*packs):
+        seed_all(evtrain.world().rank)
+        order = {"shuffle": True, "generator": torch.Generator().manual_seed(2)}
+        data = sharing(DataLoader(Augmented(), 3, num_workers=workers, **order))
+        return quiet(nn.Sequential(Net(), nn.Dropout(0.2)), packs=packs), data
+
+    whole, data = build()
+    whole.fit(data, epochs=2)
+    stopped, data = build(Checkpoint(tmp_path / "run"))
+    if stopped.world.rank == 1:
+        stopped.on("post_step", lambda event: stopped.stop(), once=stop_after)
+    stopped.fit(data, epochs=2)
+    assert stopped.state.step == stop_after
+    stopped.save(tmp_path / "stopped")
+    stopped.fit(data, epochs=2)
+    resumed, data = build()
+    resumed.load(tmp_path / "stopped")
+    resumed.fit(data, epochs=2)
+    for trainer in (stopped, resumed):
+        assert_same(trainer, whole, tolerance=0)

@@ -10,7 +10,17 @@ from torch import nn
 
 from evtrain import split
 from evtrain_plugins.ddp import buckets
-from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, quiet
+from tests.helpers import (
+    Net,
+    adam,
+    assert_ranks_agree,
+    assert_same,
+    loader,
+    mse,
+    plain_loop,
+    quiet,
+    record,
+)
 
 pytestmark = pytest.mark.device
 small_buckets = mock.patch.object(buckets, "BUCKET_BYTES", 100)
@@ -43,7 +53,8 @@ def test_each_bucket_goes_once_and_during_the_last_backward_pass(model):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_parameters_that_come_and_go_on_single_ranks(world_size, accumulate):
+@pytest.mark.parametrize("setting", [{"BUCKET_BYTES": 100}, {"ONE_HOP_BYTES": 2**22}])
+def test_parameters_that_come_and_go_on_single_ranks(world_size, accumulate, setting):
     def loss(model, batch):
         x, y, index = batch
         if index % 7 == 5:
@@ -52,7 +63,7 @@ def test_parameters_that_come_and_go_on_single_ranks(world_size, accumulate):
 
     batches, window = [(*b, i) for i, b in enumerate(loader(72))], world_size * accumulate
     trainer = quiet(with_spare(), loss, accumulate=accumulate)
-    with small_buckets:
+    with mock.patch.multiple(buckets, **setting):
         trainer.fit(split(batches))
     optimizer = adam(expected := with_spare())
     for start in range(0, len(batches), window):
@@ -73,3 +84,17 @@ def test_a_resume_on_three_ranks_rounds_alike(tmp_path):
         for trainer in (whole, resumed):
             trainer.fit(data)
     assert_same(resumed, whole, tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("signal", ["pre_backward", "post_step", "between_steps"])
+def test_a_step_on_a_list_takes_one_message_and_still_stops_at_once(signal):
+    trainer, data = quiet(Net(), device="cpu"), split(list(loader(48)))
+    counts = record(trainer, "pre_step", lambda event: trainer.world.exchanges)
+    if trainer.world.rank == 1:
+        trainer.on(signal, lambda event: trainer.stop(), once=4)
+    with mock.patch.object(buckets, "ONE_HOP_BYTES", 2**22):
+        trainer.fit(data)
+        assert [count - counts[0] for count in counts] == [0, 1, 2, 3]
+        trainer.fit(data)
+    assert_same(trainer, plain_loop(Net(), loader(48), window=2))

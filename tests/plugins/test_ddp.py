@@ -9,7 +9,7 @@ from evtrain_plugins import DDP
 from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import each, pack, under
 
-pytestmark = [pytest.mark.device, pytest.mark.ranks(2), each(["ddp", "ddp-torch"])]
+pytestmark = [pytest.mark.device, pytest.mark.ranks(2), each(["ddp", "ddp-torch", "ddp-one-hop"])]
 
 
 def test_ranks_start_from_rank_zeros_weights(backend):
@@ -88,13 +88,13 @@ def test_a_layer_thawed_by_hand_is_reduced(backend):
 
 
 def test_reentrant_checkpointing(backend):
-    options = {} if backend == "ddp" else {"find_unused_parameters": False}
+    chosen = DDP(find_unused_parameters=False) if backend == "ddp-torch" else pack(backend)
 
     def loss(model, batch):
         x = batch[0].clone().requires_grad_()
         return mse(lambda x: checkpoint(model, x, use_reentrant=True), (x, batch[1]))
 
-    trainer = quiet(Net(), loss, accumulate=2, packs=[DDP(**options)])
+    trainer = quiet(Net(), loss, accumulate=2, packs=[chosen])
     trainer.fit(loader())
     assert_same(trainer, plain_loop(Net(), loader(), window=4))
 

@@ -10,6 +10,7 @@ import torch
 import evtrain
 from evtrain_plugins import DDP, FSDP, DeepSpeed
 from tests.helpers import Net, adam, mse, quiet
+from tests.pool import cleanups
 
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
 VARIANTS = {
@@ -23,7 +24,14 @@ VARIANTS = {
         3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
     ),
 }
-WITH_VARIANTS = [*BACKENDS, "ddp-torch", "fsdp-offload", "zero2-offload", "zero3-offload"]
+WITH_VARIANTS = [
+    *BACKENDS,
+    "ddp-torch",
+    "ddp-one-hop",
+    "fsdp-offload",
+    "zero2-offload",
+    "zero3-offload",
+]
 
 
 def _marks(name):
@@ -97,8 +105,9 @@ def cuda_stand_ins():
 
 
 def pack(backend):
+    if backend == "ddp-one-hop":  # what a small model gets on CPUs
+        cleanups.enter_context(mock.patch("evtrain_plugins.ddp.buckets.ONE_HOP_BYTES", 2**22))
+        return "ddp"
     if backend == "fairscale-fsdp" and evtrain.world().device.type == "cpu":
-        from tests.pool import cleanups
-
         cleanups.enter_context(cuda_stand_ins())
     return VARIANTS[backend]() if backend in VARIANTS else backend

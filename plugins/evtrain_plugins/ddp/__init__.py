@@ -74,11 +74,17 @@ class ReplicatedLayout(Layout):
 
     def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
         """Run a window's last backward pass, averaging the gradients as they come."""
+        if self._one_hop():
+            backward()
+            return
         missing, late = self._buckets.reduce(backward)
         self._note_reduced(missing, complete=not late)
 
     def finish_gradients(self) -> None:
         """Handlers may have changed gradients since, or have run a backward pass of their own."""
+        if self._one_hop():
+            self._buckets.reduce_in_one_hop()
+            return
         now, reduced = self._stamps(), self._reduced
         changed = {index for index, stamp in enumerate(now) if stamp != reduced[index]}
         missing = {i for i, p in enumerate(self._trainable) if p.grad is None}
@@ -90,6 +96,9 @@ class ReplicatedLayout(Layout):
         for index in set.intersection(*(unused for unused, _ in self.mesh.data_peers(ranks))):
             self._trainable[index].grad = None
         self._complete, self._missing = False, set()
+
+    def _one_hop(self) -> bool:
+        return self._buckets.is_small
 
     def _note_reduced(self, missing: list[Tensor], complete: bool) -> None:
         ids = set(map(id, missing))
@@ -156,6 +165,9 @@ class TorchLayout(ReplicatedLayout):
                 parameter.grad = parameter.grad.detach()
         self._reducing = False
         self._note_reduced([], complete=True)
+
+    def _one_hop(self) -> bool:
+        return False
 
 
 def _with_sparse_gradients(model: nn.Module) -> set[Any]:

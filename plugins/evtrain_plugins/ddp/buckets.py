@@ -7,7 +7,7 @@ gradient has not come when the pass ends.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,16 +18,20 @@ from evtrain.torch_internals import foreach_copy_
 
 # torch's default: large enough to fill the link, and small enough to start early.
 BUCKET_BYTES = 25 * 2**20
+# Between CPUs, up to this much is quicker to send to every rank than to pass round a ring.
+ONE_HOP_BYTES = 4 * 2**20
 
 
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_empty(sum(sizes))
+        # The gradients, and then an entry for each that says whether there was one.
+        self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
+        *pieces, self.used = self.flat.split([*sizes, len(sizes)])
         self.views = [
             piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for parameter, piece in zip(parameters, self.flat.split(sizes), strict=True)
+            for parameter, piece in zip(parameters, pieces, strict=True)
         ]
         self.awaited: set[int] = set()
 
@@ -61,6 +65,10 @@ class Buckets:
         self._reached: set[int] = set()
         self._missing: list[Tensor] = []
         self._nodes: list[Any] = []
+        flat = self._buckets[0].flat if len(self._buckets) == 1 else None
+        self.is_small = (
+            flat is not None and flat.is_cpu and flat.nbytes * (self._ranks - 1) <= ONE_HOP_BYTES
+        )
 
     def reduce(self, backward: Callable[[], Any] | None = None) -> tuple[list[Tensor], bool]:
         """Average all gradients, during `backward` if it is given.
@@ -85,6 +93,32 @@ class Buckets:
         self._wait()
         late = self._hand_back()
         return [p for p in self._missing if id(p) not in late], bool(late)
+
+    @torch.no_grad()
+    def reduce_in_one_hop(self) -> None:
+        """For a model that `is_small`: one message, which also tells what no rank has used."""
+        (bucket,), rank, others = self._buckets, dist.get_rank(self._group), self._ranks - 1
+        missing = set(map(id, bucket.fill(self._ranks)))
+        flat, used = bucket.flat, bucket.used.fill_(1)
+        for index, parameter in enumerate(bucket.parameters if missing else ()):
+            used[index] = id(parameter) not in missing
+        rows = [int(other != rank) for other in range(self._ranks)]
+        received, sent = self._received, flat.expand(others, -1).contiguous()
+        dist.all_to_all_single(received, sent, rows, rows, self._group)
+        # In the ranks' order, so that all round alike.
+        for index in range(1, rank):
+            received[0].add_(received[index])
+        for addend in (*received[: min(rank, 1)], *received[rank:]):
+            flat.add_(addend)
+        self._hand_back()
+        for parameter, count in zip(bucket.parameters, used.tolist(), strict=True):
+            if not count:
+                parameter.grad = None
+
+    @cached_property
+    def _received(self) -> Tensor:
+        flat = self._buckets[0].flat
+        return flat.new_empty(self._ranks - 1, len(flat))
 
     def _watch(self) -> Iterator[Any]:
         """Hooks on autograd's nodes, which live only while they are kept here."""
