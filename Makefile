@@ -59,11 +59,12 @@ offline-deps: .venv/development
 	touch $@
 
 # These take several GB. Delete .venv-newest to look for a newer torch.
+# Only they get timm: its torchvision cannot be imported beside a CPU build of torch.
 .venv-newest/development: TORCH := torch
 .venv-oldest/development: TORCH := "torch==2.11.*"
 .venv-newest/development .venv-oldest/development: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q uv
-	$(@D)/bin/uv pip install -q --python $(@D) --upgrade-package torch $(TORCH)
-	$(@D)/bin/uv pip install -q --python $(@D) -e ".[dev]"
+	$(@D)/bin/uv pip install -q --python $(@D) --upgrade-package torch $(TORCH) torchvision
+	$(@D)/bin/uv pip install -q --python $(@D) -e ".[dev]" timm
 	touch $@

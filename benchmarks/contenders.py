@@ -78,7 +78,9 @@ def hand_tuned(model, loss, data, device):
     return epoch
 
 
-def ours(model, loss, data, device, compiled=False, without=(), packs=()):
+def ours(model, loss, data, device, compiled=False, without=(), packs=(), stream=False):
+    if not stream:  # ready batches are wrapped only for Lightning's sake
+        data = getattr(data, "batches", data)
     packs = [ClipNorm(1.0), *packs, *[Compile()][:compiled]]
     trainer = evtrain.Trainer(
         model, loss, adamw(model), packs=packs, without=without, device=device

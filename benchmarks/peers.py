@@ -39,6 +39,7 @@ def line_up(workload):
     if evtrain.world().size > 1:
         return {
             "evtrain": c.ours,
+            "evtrain, from a stream": partial(c.ours, stream=True),
             "Lightning": c.lightning,
             "Accelerate": c.accelerate,
             "Accelerate, tuned": partial(c.accelerate, fused=True),
