@@ -4,8 +4,9 @@ A name that only buys speed may be missing, and a slower public path then runs. 
 public counterpart. tests/test_torch_internals.py pins them on the oldest and the newest torch.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +86,19 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. `setattr` would run other libraries' hooks."""
+    return module._parameters
+
+
+def renamed_state(state: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """A state dict under other names, with the version numbers that loading it depends on."""
+    renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})
+    renamed._metadata = {rename(f"{key}.").removesuffix("."): v for key, v in versions.items()}
+    return cast(dict[str, Any], renamed)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     """Whether the buffer is part of the state dict."""
     return buffer not in module._non_persistent_buffers_set
@@ -95,21 +109,15 @@ def convert_own_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) 
     nn.Module._apply(module, convert, recurse=False)
 
 
-def own_state(module: nn.Module, prefix: str) -> dict[str, Any]:
-    """The module's own entries of a state dict, with no children and no hooks."""
-    entries: dict[str, Any] = {}
-    module._save_to_state_dict(entries, prefix, True)
-    return entries
-
-
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = vars(optimizer)  # a wrapper need not be an Optimizer
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
+        own.get("_optimizer_step_pre_hooks")
+        or own.get("_optimizer_step_post_hooks")
         or optimizer_module._global_optimizer_pre_hooks
         or optimizer_module._global_optimizer_post_hooks
     )

@@ -69,7 +69,9 @@ def test_modules():
     module.register_buffer("later", None, persistent=False)
     assert list(torch_internals.own_buffers(module)) == ["kept", "later"]
     assert [torch_internals.is_persistent(module, n) for n in ("kept", "later")] == [True, False]
-    assert list(torch_internals.own_state(module, "a.")) == ["a.kept"]
+    assert list(torch_internals.own_parameters(module[0])) == ["weight", "bias"]
+    renamed = torch_internals.renamed_state(module.state_dict(), lambda key: f"a.{key}")
+    assert (next(iter(renamed)), renamed._metadata["a.0"]) == ("a.kept", {"version": 1})
     torch_internals.convert_own_tensors(module, torch.Tensor.double)
     assert (module.kept.dtype, module[0].weight.dtype) == (torch.float64, torch.float32)
     assert getattr(torch.compile(module), torch_internals.COMPILED_CHILD) is module

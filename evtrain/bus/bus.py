@@ -1,7 +1,8 @@
 """The register of signals, stages and subscriptions."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, cast
 
 import blinker
@@ -128,14 +129,25 @@ class Bus:
         subscription.retire()
         self._plan = None
 
-    def state_dict(self) -> list[list[str]]:
+    def state_dict(self) -> list[list[Any]]:
         """The handlers with `once=True` that have had their turn."""
-        return [[s.point.name, s.label] for s in self._all() if s.spent]
+        return [key for key, each in self._once_handlers() if each.spent]
 
-    def load_state_dict(self, spent: list[list[str]]) -> None:
-        for each in self._all():
-            if each.options.get("once") is True and [each.point.name, each.label] in spent:
+    def load_state_dict(self, spent: list[list[Any]]) -> None:
+        for key, each in self._once_handlers():
+            # Version 1 of the checkpoint has no number, and lists a label once for each handler.
+            if key in spent or spent.count(key[:2]) > key[2]:
                 each.retire()
+            else:
+                each.revive()
+
+    def _once_handlers(self) -> Iterator[tuple[list[Any], Subscription]]:
+        """Each with its point, its label, and how many before it have the same."""
+        seen: Counter[tuple[str, str]] = Counter()
+        for each in self._all():
+            if each.options.get("once") is True:
+                yield [*(name := (each.point.name, each.label)), seen[name]], each
+                seen[name] += 1
 
     def _all(self) -> list[Subscription]:
         return [each for point in self.points.values() for each in self.subscriptions(point)]

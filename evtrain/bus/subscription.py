@@ -108,6 +108,10 @@ class Subscription:
         """Silence a listener, guard or wrapper at once, even in a plan that is running."""
         self.call = _step_aside
 
+    def revive(self) -> None:
+        """Give a handler with `once=True` its turn back."""
+        self.call = self._filtered()
+
     def _filtered(self) -> Handler:
         handler = self.work
         every = self.options.get("every", self.point.event.every_by_default)
@@ -121,9 +125,13 @@ class Subscription:
                 return _step_aside(event, *proceed)
             if when is not None and not when(due):
                 return _step_aside(event, *proceed)
-            if once is True:
-                self.retire()
-            return handler(due, *proceed)
+            if once is not True:
+                return handler(due, *proceed)
+            self.retire()
+            try:
+                return handler(due, *proceed)
+            finally:
+                self.retire()  # one that loads a checkpoint would otherwise do so for ever
 
         return call
 

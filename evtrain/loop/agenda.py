@@ -19,7 +19,7 @@ class Needs(NamedTuple):
     norm: bool  # a handler may read the norm on one rank alone, or after clipping
     metrics: bool  # someone listens to on_metrics
     gradient_listeners: bool  # someone listens to pre_optimizer_step
-    clip_wrappers: bool
+    clip_handlers: bool  # a user's, on clip
     clip_in_kernel: bool  # nobody would see that the clip is left to the optimizer's kernel
     queued_update: bool  # nobody would see that the update is queued before the verdict
 
@@ -39,6 +39,8 @@ class Agenda:
         self._intervals = {s.options.get("every", 1) for s in handlers(signals.on_metrics)}
         clippers, steppers = handlers(signals.clip), handlers(signals.optimizer_step)
         waiting = [s for s in (*clippers, *steppers) if not s.options.get("queued")]
+        # Those that may look at the gradients around the clip, or change them.
+        watching = [s for s in waiting if s.verb == "wrap" or s in clippers]
         # Whether a clip is a division. Where it happens does not change how that rounds.
         self.divides = any(s.options.get("divides") for s in steppers)
         self.fetch_is_plain = all(s.verb == "default" for s in handlers(signals.fetch))
@@ -57,8 +59,8 @@ class Agenda:
             or any(not _belongs_to_a_backend(s) for s in steppers),
             metrics=bool(self._intervals),
             gradient_listeners=bool(handlers(update, "on")),
-            clip_wrappers=bool(handlers(signals.clip, "wrap")),
-            clip_in_kernel=bus.observer is None and all(s.verb != "wrap" for s in waiting),
+            clip_handlers=any(s in clippers for s in watching),
+            clip_in_kernel=bus.observer is None and not watching,
             queued_update=self.reads_first is None,
         )
 

@@ -1,14 +1,17 @@
-"""Saving and loading the model, as each rank's shards."""
+"""Saving and loading the model: weights as shards, the rest by its own `state_dict`."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.values import ByShard
 from evtrain.parallel.buffers import writable
-from evtrain.parallel.layout import Layout, Shard
+from evtrain.parallel.layout import Layout, Shard, own_name
+from evtrain.torch_internals import local, own_buffers
 
 _REMEDY = "Load it into the model that wrote it."
 
@@ -29,6 +32,8 @@ class ModelState:
             "shapes": {name: list(shard.shape) for name, shard in shards.items()},
             "tied": {name: first for name, first in layout.canonical.items() if name != first},
             "buffers": self._buffers(),
+            # A module may give its parameters other names in its `state_dict`.
+            "keys": layout.state_keys(layout.state_entries()),
             # So that an export is a folder that transformers can load.
             "config": config.to_json_string() if hasattr(config, "to_json_string") else None,  # type: ignore[union-attr]
         }
@@ -39,39 +44,80 @@ class ModelState:
         shapes = shapes | {name: shapes[first] for name, first in stored["tied"].items()}
         for name in sorted(shapes.keys() | layout.canonical.keys()):
             there = shapes.get(name, "absent")
+            parameter: Any = layout.parameters.get(name)
+            if name in shapes and is_lazy(parameter):
+                parameter.materialize(there)
             here = list(layout.shape(name)) if name in layout.canonical else "absent"
             if there != here:
                 raise reader.mismatch(f"{name} is {there} there, and {here} in the model", _REMEDY)
 
     def read(self, reader: Reader) -> dict[str, Any]:
         """What `load_state_dict` takes. It changes nothing."""
-        tied, ours = reader.common["tied"], self._buffers()
+        tied = reader.common["tied"]
         buffers = reader.decode(reader.common["buffers"], device=self._layout.device)
-        for name in sorted(ours.keys() | buffers.keys()):
-            there, here = (getattr(side.get(name), "shape", "absent") for side in (buffers, ours))
-            if there != here and not name.endswith("_extra_state"):
-                what = f"the buffer {name} is {there} there, and {here} in the model"
-                raise reader.mismatch(what, _REMEDY)
         weights = {
             name: read_piece(reader, f"model/{tied.get(name, name)}", shard)
             for name, shard in self._layout.shards().items()
         }
         return {"model": weights, "buffers": buffers}
 
+    def try_buffers(self, state: dict[str, Any], reader: Reader) -> None:
+        """Where they differ in name or shape, only the model can say whether it takes them."""
+        ours, stored = self._buffers(), state["buffers"]
+        there, here = (
+            {k: getattr(v, "shape", "present") for k, v in each.items() if not is_lazy(v)}
+            for each in (stored, ours)
+        )
+        differing = sorted(k for k in there.keys() | ours.keys() if there.get(k) != here.get(k))
+        if not differing:
+            return
+        before = {key: copy.deepcopy(value) for key, value in ours.items() if not is_lazy(value)}
+        try:
+            refused = self._load_buffers(stored)
+        except RuntimeError:
+            refused = differing
+        if refused:
+            self._load_buffers(before)
+            name = refused[0]
+            sizes = (
+                f"{there.get(name, 'absent')} there, and {here.get(name, 'absent')} in the model"
+            )
+            raise reader.mismatch(f"the buffer {name} is {sizes}", _REMEDY)
+
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        layout, ours = self._layout, self._buffers()
-        with layout.changing_shards() as shards:
+        with self._layout.changing_shards() as shards:
             for name, shard in shards.items():
                 shard.weight.copy_(state["model"][name])
-        for name, value in state["buffers"].items():
-            if name.endswith("_extra_state"):
-                layout.model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
-            elif writable(ours[name]):
-                ours[name].copy_(value)
+        self._load_buffers(state["buffers"])
+
+    def _load_buffers(self, stored: dict[str, Any]) -> list[str]:
+        """Returns the keys that only one side has."""
+        model, ours = self._layout.model, self._buffers()
+        with self._layout.unwrapped():
+            tables = {prefix: own_buffers(module) for prefix, module in model.named_modules()}
+        for prefix, table in tables.items():
+            for name in [name for name, buffer in table.items() if buffer is None]:
+                # A buffer that a forward pass fills in, which torch would call unexpected.
+                table[name] = copy.copy(stored.get(own_name(f"{prefix}.{name}".lstrip("."))))
+        constants = {
+            k
+            for k, v in ours.items()
+            if isinstance(v, Tensor) and not is_lazy(v) and not writable(v)
+        }
+        # Version 1 has parameters here too, if their module renames them.
+        left_out = constants | self._layout.state_keys(self._layout.state_entries()).keys()
+        taken = {key: value for key, value in stored.items() if key not in left_out}
+        missing, unexpected = self._layout.load_entries(taken) if ours or taken else ([], [])
+        return unexpected + [key for key in missing if key in ours and key not in constants]
 
     def _buffers(self) -> dict[str, Any]:
+        """The entries that are no parameters, and are not worked out from any."""
         entries = self._layout.state_entries()
+        parameters = self._layout.state_keys(entries)
         return {
-            name: value for name, value in entries.items() if name not in self._layout.canonical
+            key: value
+            for key, value in entries.items()
+            if key not in parameters
+            and not (isinstance(value, Tensor) and (value.grad_fn or local(value) is not value))
         }

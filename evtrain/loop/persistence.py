@@ -56,6 +56,7 @@ class Persistence:
     ) -> None:
         self._trainer, self._world, self._writer = trainer, trainer.world, writer
         self._data, self._changes, self._modes, self._reporter = data, changes, modes, reporter
+        self._optimizers = OptimizerState(trainer)
         self._warned: set[str] = set()
 
     def save(
@@ -81,13 +82,13 @@ class Persistence:
     def write(self, event: CheckpointEvent) -> None:
         """The default handler of `write_checkpoint`."""
         trainer, layout = self._trainer, self._trainer.layout
-        optimizers = OptimizerState(layout)
         common = {
             **ModelState(layout).state_dict(),
             **self._changes.state_dict(),
             "counters": trainer.state.state_dict(),
             "data_size": trainer.mesh.data_size,
-            "optimizers": optimizers.state_dict(),
+            "optimizers": self._optimizers.state_dict(),
+            "draws": layout.draws and layout.draws.state,
             "schedulers": trainer.schedules.state_dict(),
             "packs": {key: pack.state_dict() for key, pack in stateful_packs(trainer)},
             "user": dict(event.checkpoint),
@@ -98,41 +99,37 @@ class Persistence:
             "spent": trainer.bus.state_dict(),
             "user": event.checkpoint.per_rank,
         }
-        by_parameter, pieces = optimizers.by_parameter()
         owned = {name: shard.region for name, shard in layout.shards().items() if shard.owner}
         payload = Payload(self._summary(event), owned)
         shared = payload.add("common", common, written=self._world.rank == 0)
         payload.add("own", own)
-        payload.add("optimizer", by_parameter)
-        for key, (name, piece) in pieces.items():
-            payload.add_piece(key, name, piece)
+        self._optimizers.add_own_state(payload)
         self._warn_of_losses(shared["user"], payload.skipped)
         self._writer.write(Folder(event.path), payload, not event.wait, event.then)
 
     def load(self, path: Any, weights_only: bool, keep_schedule: bool, restart_data: bool) -> None:
         """All is read and checked before anything is changed."""
         folder, trainer = runs.find(self._begin("load()", path)), self._trainer
-        model, optimizers = (
-            ModelState(trainer.layout),
-            OptimizerState(trainer.layout, keep_schedule),
-        )
+        model, optimizers = ModelState(trainer.layout), self._optimizers
         on_all = partial(self._on_all, folder)
         with on_all(lambda: Reader(folder)) as reader:
             self._index(reader)
             on_all(lambda: model.check(reader))
             if not weights_only:
-                on_all(lambda: optimizers.check(reader))
+                on_all(lambda: optimizers.check(reader, keep_schedule))
                 if not keep_schedule:
                     on_all(lambda: self._check_schedulers(reader))
-                optimizers.make_room(reader)
+                optimizers.make_room(reader, keep_schedule)
                 optimizer_state = on_all(lambda: optimizers.read(reader))
                 common, own = on_all(lambda: self._read_the_rest(reader, restart_data))
-            model.load_state_dict(on_all(lambda: model.read(reader)))
+            model_state = on_all(lambda: model.read(reader))
+            on_all(lambda: model.try_buffers(model_state, reader))
+        model.load_state_dict(model_state)
         for key, pack in stateful_packs(trainer):
             if (weights_only or key not in common["packs"]) and hasattr(pack, "reset_state"):
                 pack.reset_state()
         if not weights_only:
-            optimizers.load_state_dict(optimizer_state)
+            optimizers.load_state_dict(optimizer_state, keep_schedule)
             if not keep_schedule:
                 trainer.schedules.load_state_dict(common["schedulers"])
             self._load_the_rest(reader, common, own)
@@ -213,7 +210,7 @@ class Persistence:
             return ByShard({n: read_piece(reader, f"{prefix}/{n}", shards[n]) for n in names})
 
         keys = ("frozen", "trainable", "counters", "schedulers", "packs", "user")
-        common = {key: reader.common[key] for key in keys}
+        common = {key: reader.common[key] for key in keys} | {"draws": reader.common.get("draws")}
         # Each rank takes over from one that had its place in the data, where there was one.
         data_size = reader.common["data_size"]
         model_size = len(reader.ranks) // data_size
@@ -228,6 +225,8 @@ class Persistence:
         self._changes.load_state_dict(common)
         trainer.state.load_state_dict(common["counters"])
         self._modes.training = None
+        if trainer.layout.draws and common["draws"]:
+            trainer.layout.draws.state = common["draws"]
         self._reporter.forget()
         for key, pack in stateful_packs(trainer):
             if key in common["packs"]:

@@ -1,26 +1,43 @@
 """When each learning-rate scheduler is stepped."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from evtrain.errors import ConfigError, unknown
+from evtrain.errors import ConfigError, unfit_signature, unknown
 from evtrain.loop.phases import Phase
 from evtrain.torch_internals import inner_schedulers
 
 _GROUP_RATES = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+# Where the schedulers of torch and timm keep rates, besides the lists whose names end in "_lrs".
+_RATE_LISTS = {"_last_lr", "base_values", "warmup_steps"}
+_RATES = {"eta_min", "lr_min", "warmup_lr_init", "lr_final"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
     """A scheduler with its cadence."""
 
     scheduler: Any
     cadence: Literal["update", "epoch", "metric"]
     metric: str = "val/loss"
+    # For a scheduler like timm's, which is told the time: updates, and epochs or validations.
+    counts: list[int] = field(default_factory=lambda: [0, 0])
+
+    @property
+    def is_told_the_time(self) -> bool:
+        """Such a scheduler hears of both updates and epochs, and knows which it goes by."""
+        return hasattr(self.scheduler, "step_update")
+
+    def step(self, *metric: float) -> None:
+        if self.is_told_the_time:
+            self.counts[1] += 1
+            self.scheduler.step(self.counts[1], *metric)
+        else:
+            self.scheduler.step(*metric)
 
 
 def per_epoch(scheduler: Any) -> Schedule:
@@ -39,7 +56,6 @@ class Schedules:
     def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self.all: list[Schedule] = []
-        self._per_update: list[Any] = []
         self.add(given)
 
     def add(self, given: Any) -> None:
@@ -58,19 +74,22 @@ class Schedules:
                 f"The {type(scheduler).__name__} drives an optimizer that the trainer does not "
                 "have. Build it on the optimizer that you pass."
             )
+        _require_steppable(schedule)
         self.all.append(schedule)
-        if schedule.cadence == "update":
-            self._per_update.append(scheduler)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        schedulers = [schedule.scheduler for schedule in self.all]
         return [
-            {"class": type(each).__name__, "state": getattr(each, "state_dict", dict)()}
-            for each in schedulers
+            {
+                "class": type(each.scheduler).__name__,
+                "state": getattr(each.scheduler, "state_dict", dict)(),
+                "counts": each.counts,
+            }
+            for each in self.all
         ]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for schedule, stored in zip(self.all, state, strict=True):
+            schedule.counts = stored.get("counts", [0, 0])
             if hasattr(schedule.scheduler, "load_state_dict"):
                 schedule.scheduler.load_state_dict(stored["state"])
 
@@ -83,9 +102,15 @@ class Schedules:
                 )
 
     def after_update(self, phase: Phase) -> None:
-        for scheduler in self._per_update:
+        for schedule in self.all:
+            scheduler = schedule.scheduler
             # One that names no optimizer goes with the first.
-            if getattr(scheduler, "optimizer", self._optimizers[0]) in phase.optimizers:
+            if getattr(scheduler, "optimizer", self._optimizers[0]) not in phase.optimizers:
+                continue
+            if schedule.is_told_the_time:
+                schedule.counts[0] += 1
+                scheduler.step_update(schedule.counts[0])
+            elif schedule.cadence == "update":
                 scheduler.step()
 
     def rescale(self, optimizers: Sequence[Optimizer], factor: float) -> None:
@@ -102,19 +127,38 @@ class Schedules:
             # A plateau scheduler works from the current rate, and its floor is the user's.
             if is_scaled and not isinstance(scheduler, ReduceLROnPlateau):
                 for key, value in list(vars(scheduler).items()):
-                    if key.endswith("_lrs") or key == "_last_lr":
+                    if key.endswith("_lrs") or (key in _RATE_LISTS and isinstance(value, list)):
                         setattr(scheduler, key, [rate * factor for rate in value])
-                    elif key == "eta_min":
-                        scheduler.eta_min = value * factor
+                    elif key in _RATES:
+                        setattr(scheduler, key, value * factor)
 
     def after_epoch(self) -> None:
         for schedule in self.all:
-            if schedule.cadence == "epoch":
-                schedule.scheduler.step()
+            cadence = schedule.cadence
+            if cadence == "epoch" or (cadence == "update" and schedule.is_told_the_time):
+                schedule.step()
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         for schedule in self.all:
             if schedule.cadence == "metric":
                 if schedule.metric not in metrics:
                     raise unknown("metric", schedule.metric, metrics, "A scheduler steps on it.")
-                schedule.scheduler.step(metrics[schedule.metric])
+                schedule.step(metrics[schedule.metric])
+
+
+def _require_steppable(schedule: Schedule) -> None:
+    scheduler, has_metric = schedule.scheduler, schedule.cadence == "metric"
+    name = type(scheduler).__name__
+    waits = any(
+        isinstance(part, ReduceLROnPlateau) for part in getattr(scheduler, "__dict__", {}).values()
+    )
+    if waits and schedule.is_told_the_time and not has_metric:
+        raise ConfigError(
+            f'{name} steps on a metric. Pass evtrain.on_metric(scheduler, "val/...").'
+        )
+    arguments = ["epoch"] * schedule.is_told_the_time + ["metric"] * has_metric
+    if (signature := unfit_signature(scheduler.step, *arguments)) is not None:
+        raise ConfigError(
+            f"{name}.step takes {signature}, and would be given ({', '.join(arguments)}). Use "
+            "evtrain.on_metric for one that takes a metric, or step it from a listener."
+        )

@@ -255,7 +255,7 @@ class Step:
     def _clip(self, update: UpdateEvent, in_kernel: bool) -> None:
         gradients, clip = update.gradients, self._plan.run[signals.clip]
         gradients.leaves_clip = in_kernel
-        if self._needs.clip_wrappers:
+        if self._needs.clip_handlers:
             gradients.lend(clip, update)
         else:
             clip(update)
@@ -265,11 +265,13 @@ class Step:
             return
         event.gradients.divide()
         if not needs_closure(event.optimizer):
-            event.optimizer.step()
+            self._layout.step_optimizer(event.optimizer)
             return
         # The optimizer's first evaluation is the one that the window has just had.
         first = [self._reporter.mean_loss(self._phase.prefix)]
-        event.optimizer.step(lambda: first.pop() if first else event.closure())  # type: ignore[arg-type,return-value]
+        self._layout.step_optimizer(
+            event.optimizer, lambda: first.pop() if first else event.closure()
+        )
 
     def _closure(self) -> Tensor:
         """The same passes at the weights as they are now, past no guard. Nothing is logged."""

@@ -1,7 +1,8 @@
 """Where parameters and gradients live. A sharding pack provides a subclass."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
@@ -12,10 +13,18 @@ from torch.optim import Optimizer
 
 from evtrain.bus import Bus
 from evtrain.data.transfer import to_device
+from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.regions import Region
 from evtrain.distributed.world import World
-from evtrain.torch_internals import COMPILED_CHILD, foreach_norm, local
+from evtrain.parallel.stepping import ELEMENTWISE, SharedDraws, WholeReductions
+from evtrain.torch_internals import (
+    COMPILED_CHILD,
+    foreach_norm,
+    local,
+    own_parameters,
+    renamed_state,
+)
 
 _requires_grad = attrgetter("requires_grad")
 LossFunction = Callable[[Any, Any], Any]
@@ -116,6 +125,10 @@ class Layout:
         self.version = 0
         # Set when shards were changed on an error path, where `publish` must not be called.
         self.unpublished = False
+        self.draws: SharedDraws | None = None
+        if self.world.size > 1 and any(type(o) not in ELEMENTWISE for o in self.optimizers):
+            first = self.world.broadcast(randomness.capture(self.device))
+            self.draws = SharedDraws(first, self.device)
         self.track()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -190,10 +203,36 @@ class Layout:
         self.publish()
 
     def catch_up(self) -> None:
-        """Publish what an error has left unpublished. Call it on all ranks together."""
+        """Between calls, a layer may have been replaced, or an error have left work undone."""
         if self.unpublished:
             self.unpublished = False
             self.publish()
+        if self.has_other_parameters():
+            self.follow_model()
+
+    def has_other_parameters(self) -> bool:
+        now = dict(self.named_parameters())
+        return now.keys() != self.parameters.keys() or any(
+            parameter is not self.parameters[name] for name, parameter in now.items()
+        )
+
+    def follow_model(self) -> None:
+        """Go by the model as it is now. The next window does whatever needs all ranks."""
+        Layout.track(self)
+        self._tracked = []
+
+    def step_optimizer(self, optimizer: Optimizer, *closure: Any) -> None:
+        """`optimizer.step()`, with the result that it would have on one process."""
+        if type(optimizer) in ELEMENTWISE:
+            optimizer.step(*closure)
+            return
+        with ExitStack() as stack:
+            if self.draws is not None and not closure:  # a closure's dropout is the rank's own
+                stack.enter_context(self.draws.in_use())
+            held = (group["params"][0] for group in optimizer.param_groups if group["params"])
+            if any(local(tensor) is not tensor for tensor in held):
+                stack.enter_context(WholeReductions())
+            optimizer.step(*closure)
 
     def call(self, fn: LossFunction, batch: Any) -> Any:
         """Run `fn(model, batch)` with the parameters in place."""
@@ -250,26 +289,64 @@ class Layout:
         for parameter in self._distinct:
             parameter.grad = None
 
+    def unwrapped(self) -> AbstractContextManager[Any]:
+        """Inside, the model has none of the modules that a backend has wrapped its own in."""
+        return nullcontext()
+
     def state_entries(self) -> dict[str, Any]:
         """The model's `state_dict(keep_vars=True)`, under its own names and with no collective."""
-        return {own_name(k): value for k, value in self.model.state_dict(keep_vars=True).items()}
+        with self.unwrapped():
+            return renamed_state(self.model.state_dict(keep_vars=True), own_name)
+
+    def state_keys(self, entries: dict[str, Any]) -> dict[str, str]:
+        """Those of the `state_entries` that are parameters, with the canonical name of each."""
+        names = {id(self.parameters[name]): name for name in self.names}
+        return {key: names[id(value)] for key, value in entries.items() if id(value) in names}
+
+    def load_entries(self, entries: dict[str, Any]) -> tuple[list[str], list[str]]:
+        """The model's `load_state_dict`, of some entries. Returns missing and extra keys."""
+        with self.unwrapped():
+            state = self.model.state_dict(keep_vars=True)
+            keys = {own_name(key): key for key in state}
+            state.clear()  # it keeps the modules' version numbers
+            state.update({keys.get(key, key): value for key, value in entries.items()})
+            missing, unexpected = self.model.load_state_dict(state, strict=False)
+        return list(map(own_name, missing)), unexpected
 
     def whole_weight(self, name: str) -> Tensor:
         """A whole parameter. Call it on all ranks together."""
         return self.parameters[name].detach()
 
     def full_state_dict(self) -> dict[str, Any]:
-        """A copy of the whole model's state on the CPU. Tied weights stay tied."""
+        """A copy of the model's own `state_dict`, whole and on the CPU. Tied weights stay tied."""
         self.adopt_edits()
-        state: dict[str, Any] = {}
-        for name, value in self.state_entries().items():
-            if self.canonical.get(name) in state:
-                value = state[self.canonical[name]]
+        wholes = {name: self.whole_weight(name).to("cpu", copy=True) for name in self.names}
+        entries = self.state_entries()
+        keys = self.state_keys(entries)
+        if set(keys.values()) != wholes.keys():
+            # Some module leaves a parameter out, or works an entry out from it.
+            with self._standing_in(wholes):
+                entries, keys = self.state_entries(), {}
+        state = copy.copy(entries)
+        for key, value in entries.items():
+            if key in keys:
+                state[key] = wholes[keys[key]]
             elif isinstance(value, Tensor):
-                whole = self.whole_weight(self.canonical[name]) if name in self.canonical else value
-                value = whole.detach().to("cpu", copy=True)
-            state[name] = value
+                state[key] = value.detach().to("cpu", copy=True)
         return state
+
+    @contextmanager
+    def _standing_in(self, wholes: dict[str, Tensor]) -> Iterator[None]:
+        stand_ins = {id(self.parameters[name]): whole for name, whole in wholes.items()}
+        tables = [own_parameters(module) for module in self.model.modules()]
+        before = [dict(table) for table in tables]
+        try:
+            for table in tables:
+                table.update({key: stand_ins.get(id(p), p) for key, p in table.items()})
+            yield
+        finally:
+            for table, parameters in zip(tables, before, strict=True):
+                table.update(parameters)
 
     def _outline(self) -> list[Any]:
         outline: list[Any] = [*map(_requires_grad, self._distinct)]

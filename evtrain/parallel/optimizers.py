@@ -1,24 +1,21 @@
 """The user's optimizers keep running under every backend, on this rank's shards."""
 
-import copy
 import functools
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from evtrain.errors import ConfigError
+from evtrain.parallel import trials
 from evtrain.parallel.layout import Layout, ModelOwner, Shard
+from evtrain.parallel.stepping import ELEMENTWISE
 
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
 _taken: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -67,79 +64,31 @@ def require_free(trainer: ModelOwner) -> None:
 
 def require_divisible(trainer: ModelOwner, backend: str, *, flat: bool) -> None:
     """Refuse an optimizer whose result depends on which tensors, or which shapes, it is given."""
-    for optimizer in trainer.optimizers:
-        if type(optimizer) in _ELEMENTWISE or needs_closure(optimizer):
-            continue
-        if not _gives_the_same_in_pieces(optimizer, trainer.device, flat):
-            need = "whole parameters with their shapes" if flat else "all parameters at once"
-            raise ConfigError(
-                f"{type(optimizer).__name__} needs {need}, and {backend} gives it only a part. Use "
-                "DDP(), or an optimizer that treats each entry alone, such as AdamW."
-            )
+    trial = trials.treats_entries_alone if flat else trials.treats_parameters_alone
+    need = "whole parameters with their shapes" if flat else "all parameters at once"
+    _require(trainer, trial, f"needs {need}, and {backend} gives it only a part")
 
 
 def require_runnable(trainer: ModelOwner, backend: str, shard: Callable[[Tensor], Tensor]) -> None:
-    """Refuse an optimizer that fails on the kind of tensor that `shard` makes of a matrix."""
+    """Refuse an optimizer that goes wrong on the kind of tensor that `shard` makes."""
+    trial = functools.partial(trials.works_on, shard=shard)
+    _require(trainer, trial, f"fails on {backend}'s sharded tensors")
+
+
+def _require(trainer: ModelOwner, trial: Callable[[Any, torch.device], bool], fault: str) -> None:
     for optimizer in trainer.optimizers:
-        if type(optimizer) not in _ELEMENTWISE:
-            try:
-                _trial(
-                    optimizer, optimizer.param_groups[0], [_trial_data(trainer.device)[:, 0]], shard
-                )
-            except Exception as error:
-                raise ConfigError(
-                    f"{type(optimizer).__name__} fails on {backend}'s sharded tensors. Use DDP(), "
-                    "or another optimizer."
-                ) from error
-
-
-def _trial_data(device: torch.device) -> Tensor:
-    """The weights of two matrices, then their gradients for three steps."""
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(4, 2, 8, 8, generator=generator, device="cpu").to(device)
-
-
-def _gives_the_same_in_pieces(optimizer: Optimizer, device: torch.device, flat: bool) -> bool:
-    """A class says nothing of this, so try it on two small matrices."""
-    data = _trial_data(device)
-    whole = [data[:, 0], data[:, 1]]
-    pieces = list(data.flatten(1).split([23, 41, 64], dim=1)) if flat else whole
-    try:
-        for group in optimizer.param_groups:
-            together = _joined(_trial(optimizer, group, whole))
-            apart = _joined([_trial(optimizer, group, [piece])[0] for piece in pieces])
-            moved = (together - data[0].flatten()).abs().max()
-            if not (together - apart).abs().max() <= 1e-4 * moved:
-                return False
-    except Exception:  # it rejects such tensors, which is the same answer
-        return False
-    return True
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
-
-
-def _trial(
-    optimizer: Optimizer,
-    group: dict[str, Any],
-    data: list[Tensor],
-    make: Callable[[Tensor], Tensor] = torch.clone,
-) -> Sequence[Tensor]:
-    parameters = [nn.Parameter(make(each[0])) for each in data]
-    settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
-    # A warm-up may have set the rate to zero, at which any optimizer would pass.
-    settings["lr"] = 0.1
-    twin = object.__new__(type(optimizer))
-    Optimizer.__init__(twin, [{**settings, "params": parameters}], optimizer.defaults)
-    vars(twin).update({k: v for k, v in vars(optimizer).items() if k not in {*vars(twin), "step"}})
-    if callable(getattr(twin, "train", None)):
-        twin.train()  # type: ignore[attr-defined]
-    for step in range(1, len(data[0])):
-        for parameter, each in zip(parameters, data, strict=True):
-            parameter.grad = make(each[step])
-        twin.step()
-    return parameters
+        if type(optimizer) in ELEMENTWISE or needs_closure(optimizer):
+            continue
+        cause = None
+        try:
+            if trial(optimizer, trainer.device):
+                continue
+        except Exception as error:  # it rejects such tensors, which is the same answer
+            cause = error
+        raise ConfigError(
+            f"{type(optimizer).__name__} {fault}. Use DDP(), or an optimizer that treats each "
+            "entry alone, such as AdamW."
+        ) from cause
 
 
 def rebind(layout: Layout, shards: dict[str, Shard]) -> None:

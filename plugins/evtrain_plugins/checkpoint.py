@@ -5,10 +5,13 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
+
+from torch import Tensor
 
 from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.concerns import Resumable
@@ -17,6 +20,7 @@ from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, Fi
 from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, finished_in, manifest, saved_in
 
 logger = logging.getLogger("evtrain")
+_NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
 class Checkpoint(Pack):
@@ -29,7 +33,7 @@ class Checkpoint(Pack):
         best: A validation metric, such as "val/loss". Its best checkpoint is kept too.
         mode: Whether that metric is best at its "min" or its "max".
         keep_schedule: If this run's learning rates or schedulers differ from those that the
-            checkpoint's run began with, use this run's.
+            checkpoint's run began with, use this run's. Otherwise that is an error.
         restart_data: If the stored position cannot be found in the data, begin the epoch again.
     """
 
@@ -72,14 +76,14 @@ class Checkpoint(Pack):
     def declarations(self) -> list[object]:
         return [Resumable()]
 
-    def state_dict(self) -> dict[str, int]:
-        return {"schedule": self._schedule}
+    def state_dict(self) -> dict[str, Any]:
+        return {"settings": self._settings}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        """The checksum is read before a load, by `_has_other_schedule`."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The settings are read before a load, by `_changed_settings`."""
 
     def setup(self, trainer: Trainer) -> None:
-        self._schedule = _schedule_checksum(trainer)
+        self._settings, self._checksum = _settings(trainer), _version_1_checksum(trainer)
         self._lock: Lock | None = None
         self._started = self._rolled_back = False
         self._rejected = set()
@@ -179,10 +183,14 @@ class Checkpoint(Pack):
         for saved in self._on_rank_zero(trainer, lambda: list(finished_in(self._run))):
             try:
                 folder = self._run / str(saved)
-                keep = self._keep_schedule and self._on_rank_zero(
-                    trainer, partial(self._has_other_schedule, folder)
-                )
-                trainer.load(folder, keep_schedule=keep, restart_data=self._restart_data)
+                changed = self._on_rank_zero(trainer, partial(self._changed_settings, folder))
+                if changed and not self._keep_schedule:
+                    raise RunMismatchError(
+                        f"The script has changed since the run in {self._run} began: "
+                        f"{'; '.join(changed[:3])}. Put that back to go on as before, or pass "
+                        "keep_schedule=True to use the script's settings and begin its schedule."
+                    )
+                trainer.load(folder, keep_schedule=bool(changed), restart_data=self._restart_data)
             except RunMismatchError:
                 raise  # an earlier checkpoint would lose progress, and mend nothing
             except CheckpointError as error:
@@ -198,10 +206,19 @@ class Checkpoint(Pack):
                 "afresh, choose another folder."
             ) from first_fault
 
-    def _has_other_schedule(self, folder: Folder) -> bool:
+    def _changed_settings(self, folder: Folder) -> list[str]:
         """A job that is merely restarted must go on with its schedule, not begin it again."""
         with Reader(folder) as reader, manifest.reading(folder):
-            return bool(reader.document(0)["common"]["packs"].get(self.name) != self.state_dict())
+            stored = reader.document(0)["common"]["packs"].get(self.name, {})
+        if "settings" not in stored:
+            # Version 1 has a checksum, which another release of torch may change too.
+            differs = self._keep_schedule and stored.get("schedule") != self._checksum
+            return ["its settings"] * differs
+        return [
+            f"{name} was {before}, and is {self._settings[name]}"
+            for name, before in stored["settings"].items()
+            if self._settings.get(name, before) != before
+        ]
 
     def _sound(self) -> dict[Saved, manifest.Manifest]:
         """Oldest first. One that is damaged, or not ours to read, is never counted or removed."""
@@ -264,7 +281,38 @@ class Checkpoint(Pack):
             logger.warning("%s", printable(message))
 
 
-def _schedule_checksum(trainer: Trainer) -> int:
+def _settings(trainer: Trainer) -> dict[str, str]:
+    """What the script has set before any step, by name."""
+    schedulers = [schedule.scheduler for schedule in trainer.schedules.all]
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    settings = {
+        "the number of groups": str(len(groups)),
+        "the list of schedulers": str([type(each).__name__ for each in schedulers]),
+    }
+    owners = {f"group {index}": group for index, group in enumerate(groups)}
+    for index, each in enumerate(schedulers):
+        owners[f"scheduler {index}"] = getattr(each, "state_dict", dict)()
+    for owner, values in owners.items():
+        for key, value in values.items():
+            if key not in _NO_SETTINGS and (shown := _plain(value)) is not None:
+                settings[f"{key} of {owner}"] = shown
+    return settings
+
+
+def _plain(value: Any) -> str | None:
+    """Numbers and texts, and collections of them, in a form that is the same in the next run."""
+    if isinstance(value, Mapping):
+        return _plain([item for item in value.items() if item[0] not in _NO_SETTINGS])
+    if isinstance(value, list | tuple):
+        return f"({', '.join(str(_plain(item)) for item in value)})"
+    if isinstance(value, Tensor):
+        return _plain(value.item()) if value.numel() == 1 else None
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return f"{float(value):.7g}"
+    return str(value) if isinstance(value, bool | str) else None
+
+
+def _version_1_checksum(trainer: Trainer) -> int:
     schedulers = [schedule.scheduler for schedule in trainer.schedules.all]
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     settings = [

@@ -41,7 +41,7 @@ class SAM(Pack):
                 event.trainer.layout.publish()
                 event.closure()
             self._buffers.restore()
-        event.optimizer.step()
+        event.trainer.layout.step_optimizer(event.optimizer)
 
     def _climb_and_evaluate(self, event: UpdateEvent) -> None:
         layout = event.trainer.layout

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,9 @@ from evtrain.sharding import (
     Shard,
     ShardedLayout,
     find_blocks,
-    own_name,
     place,
     take_over,
 )
-from evtrain.torch_internals import own_state
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
 
@@ -44,7 +43,6 @@ class FullyShardedLayout(ShardedLayout):
         self.world.ensure_process_group()
         self._dtype = dtypes.pop()
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self._state_names = list(self.model.state_dict(keep_vars=True))
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         self._units: list[Any] = []
         self._gathered = False
@@ -86,12 +84,22 @@ class FullyShardedLayout(ShardedLayout):
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((_WRAPPERS.sub("", name), p) for name, p in super().named_parameters())
 
-    def state_entries(self) -> dict[str, Any]:
+    @contextmanager
+    def unwrapped(self) -> Iterator[None]:
         """The wrappers' own `state_dict` gathers every parameter."""
-        entries: dict[str, Any] = {}
-        for name, module in self._modules.items():
-            entries |= own_state(module, f"{name}." if name else "")
-        return {own_name(name): entries[name] for name in self._state_names}
+        places = [
+            (parent, name, child)
+            for parent in self._modules.values()
+            for name, child in parent._modules.items()
+            if isinstance(child, FullyShardedDataParallel)
+        ]
+        try:
+            for parent, name, child in places:
+                parent._modules[name] = child.module
+            yield
+        finally:
+            for parent, name, child in places:
+                parent._modules[name] = child
 
     def reshard(self) -> dict[str, Shard]:
         shards = {}

@@ -1,0 +1,169 @@
+"""Trying a twin of an unknown optimizer on small tensors, to see whether it can work on shards."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from evtrain.distributed.randomness import random_state_kept, seed_all
+from evtrain.parallel.stepping import WholeReductions
+
+Group = dict[str, Any]
+# Some optimizers treat a matrix differently from 128 rows on, or start in earnest after 5 steps.
+_SHAPES = {0: (1,), 1: (9,), 2: (131, 129), 3: (5, 3, 3), 4: (5, 3, 3, 3), 5: (5, 3, 2, 2, 2)}
+_STEPS = 12
+_CUTS = 4
+
+
+def treats_entries_alone(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether it gives the same on flat pieces. A reduction counts even before it has an effect."""
+    for group in _distinct_groups(optimizer):
+        data = _data((2, 1, 4), device)
+        pieces = [part for each in data for part in each.flatten(1).tensor_split(_CUTS, 1)]
+        with _Reductions() as watch:
+            apart = _train(optimizer, group, pieces)
+        if watch.seen or _distance(apart, _train(optimizer, group, data), data) > 1e-4:
+            return False
+    return True
+
+
+def treats_parameters_alone(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether each parameter's update is the same whichever others it is stepped with."""
+    for group in _distinct_groups(optimizer):
+        data = _data([*_ranks_in(group), *_ranks_in(group)[:1]], device)
+        apart = [_train(optimizer, group, [each])[0] for each in data]
+        if _distance(apart, _train(optimizer, group, data), data) > 1e-4:
+            return False
+    return True
+
+
+def works_on(optimizer: Optimizer, device: torch.device, shard: Callable[[Tensor], Tensor]) -> bool:
+    """Whether it gives the same on the DTensors that `shard` makes, up to 16-bit rounding."""
+    for group in _distinct_groups(optimizer):
+        data = [each[:4] for each in _data(_ranks_in(group), device)]
+        sharded = [each.full_tensor() for each in _train(optimizer, group, data, shard)]  # type: ignore[attr-defined]
+        if _distance(sharded, _train(optimizer, group, data), data) > 0.05:
+            return False
+    return True
+
+
+class _Reductions(TorchFunctionMode):
+    """Notices an operation that makes fewer numbers out of more."""
+
+    seen = False
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name, source = function.__name__, next(_tensors(args), None)
+        selects = name.startswith(("new_", "__get", "masked_", "split", "chunk", "unbind"))
+        if source is not None and not selects:
+            made = next(_tensors([result]), source)
+            self.seen |= made.is_floating_point() and made.numel() < source.numel()
+        return result
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _distinct_groups(optimizer: Optimizer) -> list[Group]:
+    def settings(group: Group) -> str:
+        scales = ("params", "param_names", "lr", "initial_lr", "lr_scale")
+        return repr([_ranks_in(group), *(item for item in group.items() if item[0] not in scales)])
+
+    return list(
+        {settings(each): each for each in optimizer.param_groups if each["params"]}.values()
+    )
+
+
+def _ranks_in(group: Group) -> list[int]:
+    return sorted({min(parameter.ndim, 5) for parameter in group["params"]}, reverse=True)
+
+
+def _data(ranks: Sequence[int], device: torch.device) -> list[Tensor]:
+    """For each tensor, its weights and then its gradients.
+
+    These keep their direction, and differ in size, so that adaptive rates and caps take effect.
+    """
+    generator, data = torch.Generator().manual_seed(0), []
+    for index, rank in enumerate(ranks):
+        noise = torch.randn(_STEPS + 1, *_SHAPES[rank], generator=generator, device="cpu")
+        gradients = (noise[:1] + noise[1:] / 2) * (30.0 if index % 2 else 0.1)
+        data.append(torch.cat([noise[:1], gradients]).to(device, torch.float32))
+    return data
+
+
+def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], data: list[Tensor]) -> float:
+    """The largest error in a tensor, as a share of how far that tensor has moved."""
+    joined = torch.cat([tensor.detach().flatten() for tensor in actual])
+    parts = joined.split([tensor.numel() for tensor in expected])
+    errors = [
+        (part - tensor.detach().flatten()).norm() / (tensor.detach() - each[0]).norm().add(1e-30)
+        for part, tensor, each in zip(parts, expected, data, strict=True)
+    ]
+    return float(torch.stack(errors).nan_to_num(1.0).max())
+
+
+def _train(
+    optimizer: Optimizer,
+    group: Group,
+    data: list[Tensor],
+    make: Callable[[Tensor], Tensor] = torch.clone,
+) -> Sequence[Tensor]:
+    parameters = [nn.Parameter(make(each[0].contiguous())) for each in data]
+    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    # A warm-up may have set the rate to zero, at which any optimizer would pass.
+    small = copy.deepcopy(settings) | {"params": parameters, "lr": 0.05}
+    with random_state_kept(data[0].device):
+        seed_all(0, data[0].device)
+        twin = _twin(optimizer, [small], group["params"][0])
+        if callable(getattr(twin, "train", None)):
+            twin.train()
+        for step in range(1, len(data[0])):
+            for parameter, each in zip(parameters, data, strict=True):
+                parameter.grad = make(each[step].contiguous())
+            with nullcontext() if make is torch.clone else WholeReductions():
+                twin.step()
+    return parameters
+
+
+def _twin(optimizer: Any, groups: list[Group], example: Tensor) -> Any:
+    """A copy that steps on `groups`. Their parameters start with state like that of `example`."""
+    twin, own = object.__new__(type(optimizer)), vars(optimizer)
+    state: dict[Any, Any] = defaultdict(dict)
+    for key, entry in own.get("state", {}).items():
+        if not isinstance(key, Tensor):
+            state[key] = copy.deepcopy(entry)
+        elif key is example:
+            state |= {
+                p: {k: _like(v, key, p) for k, v in entry.items()} for p in groups[0]["params"]
+            }
+    # Weights are not copied, nor what is as large as they are. Hooks belong to the real ones.
+    shared = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    memo = shared | {id(optimizer): twin, id(optimizer.param_groups): groups}
+    for name, value in own.items():
+        if hasattr(value, "param_groups") and not isinstance(value, nn.Module):
+            vars(twin)[name] = memo[id(value)] = _twin(value, groups, example)
+    for name, value in own.items():
+        if name not in vars(twin) and name != "step":
+            fresh = state if name == "state" else type(value)() if "_hooks" in name else None
+            vars(twin)[name] = copy.deepcopy(value, memo) if fresh is None else fresh
+    return twin
+
+
+def _like(value: Any, parameter: Tensor, small: Tensor) -> Any:
+    if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.ndim:
+        return copy.deepcopy(value)
+    return torch.full_like(small.detach(), 0.1, dtype=value.dtype)
