@@ -36,14 +36,13 @@ class _Track:
         trace = self._trace
         yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {trace.rank}"}}
         yield from self._name_thread(None)
-        reached = 0
         for entry in trace.walk():
             kind, span, record = entry
             if kind == "in" or (step := step_of(entry)) is None or step not in steps:
                 continue
             if kind in ("out", "background") and span:
                 yield from self._name_thread(span.thread)
-                yield self._slice(span, span.end or 0)
+                yield self._slice(span)
             elif kind == "metrics":
                 yield from self._counters(record[kind], self._time(record["t"]))
             elif kind == "changed":
@@ -53,11 +52,9 @@ class _Track:
             elif kind in _MARKED:
                 mark = self._instant(kind, step, what=record[kind])
                 if kind == "hang":
-                    reached, mark["ts"] = record["t"], self._time(record["t"])
+                    mark["ts"] = self._time(record["t"])
                 yield mark
-        for span in trace.open:
-            if span.step in steps:
-                yield self._slice(span, max(trace.latest, reached))
+        yield from (self._slice(span) for span in trace.open if span.step in steps)
 
     def _name_thread(self, thread: str | None) -> Iterator[Event]:
         if thread not in self._threads:
@@ -65,7 +62,7 @@ class _Track:
             name = thread or "loop, in host time"
             yield {"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}
 
-    def _slice(self, span: Span, end: int) -> Event:
+    def _slice(self, span: Span) -> Event:
         site = span.site
         details = {
             "location": site.location,
@@ -82,7 +79,7 @@ class _Track:
             "cat": site.kind,
             "tid": self._threads[span.thread],
             "ts": self._time(span.start),
-            "dur": (end - span.start) / 1000,
+            "dur": (self._trace.end_of(span) - span.start) / 1000,
             "args": {"step": span.step, **{key: value for key, value in details.items() if value}},
         }
 

@@ -22,25 +22,21 @@ class Curves:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._unread: deque[tuple[int, int, Mapping[str, float]]] = deque()
+        self.unread: deque[tuple[int, int, Mapping[str, float]]] = deque()
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         """Keep a step's lazy means, and read them all once the oldest has waited long enough."""
         now = self._recorder.moved
-        self._unread.append((step, now, metrics))
-        if now - self._unread[0][1] > _READ_AFTER_NS or len(self._unread) == _MOST_STEPS:
+        self.unread.append((step, now, metrics))
+        if now - self.unread[0][1] > _READ_AFTER_NS or len(self.unread) == _MOST_STEPS:
             self.drain()
 
     def drain(self) -> None:
         """Read and record all that are kept."""
-        while self._unread:
-            step, time, metrics = self._unread.popleft()
+        while self.unread:
+            step, time, metrics = self.unread.popleft()
             values = {name: number(metrics[name]) for name in metrics if _is_plotted(name)}
             self._recorder.sink.note(metrics=values, step=step, t=time)
-
-    def forget(self) -> None:
-        """Drop what is unread."""
-        self._unread.clear()
 
 
 class DeviceTimes:
@@ -49,7 +45,7 @@ class DeviceTimes:
     def __init__(self, recorder: Recorder, device: torch.device) -> None:
         self._recorder = recorder
         self._device = device
-        self._unread: deque[tuple[int, int, Any, Any]] = deque()
+        self.unread: deque[tuple[int, int, Any, Any]] = deque()
 
     def timed(self, site: Site, call: Handler) -> Handler:
         """`call` between two events. It must run first thing inside the site's span."""
@@ -60,7 +56,7 @@ class DeviceTimes:
                 return call(event, *rest)
             start, began = recorder.moved, self._mark()
             result = call(event, *rest)
-            self._unread.append((site_number, start, began, self._mark()))
+            self.unread.append((site_number, start, began, self._mark()))
             self.drain(leave=_MOST_EVENTS)
             return result
 
@@ -68,16 +64,12 @@ class DeviceTimes:
 
     def drain(self, leave: int = 0) -> None:
         """Record the spans that the device has finished, and wait for all but `leave`."""
-        unread = self._unread
+        unread = self.unread
         while unread and (len(unread) > leave or unread[0][-1].query()):
             site_number, start, began, ended = unread.popleft()
             ended.synchronize()
             nanoseconds = round(began.elapsed_time(ended) * 1e6)
             self._recorder.sink.note(device=site_number, t=start, ns=nanoseconds)
-
-    def forget(self) -> None:
-        """Drop what is unread."""
-        self._unread.clear()
 
     def _mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from evtrain import signals
 from evtrain.errors import ConfigError
 from evtrain.trace.reader import Entry, RankTrace, author
-from evtrain.trace.spans import Change, Span
+from evtrain.trace.spans import Change, Span, outwards
 
 # How far to look for the other side's moment, to tell an extra one from a different one.
 _LOOKAHEAD = 200
@@ -202,9 +202,7 @@ def _shared_flow(entries: Iterator[Entry]) -> Iterator[Moment]:
 
 
 def _in_a_listener(span: Span | None) -> bool:
-    while span is not None and span.site.kind not in ("on", "veto"):
-        span = span.parent
-    return span is not None
+    return any(each.site.kind in ("on", "veto") for each in outwards(span))
 
 
 def _values(entries: Iterator[Entry]) -> Iterator[Moment]:

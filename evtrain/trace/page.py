@@ -138,7 +138,7 @@ def _timeline(ranks: Sequence[Samples]) -> Plot:
                 above = above.parent
             levels[span] = level = levels.get(above, -1) + 1
             start = (rank.trace.began - origin) / 1e3 + span.start / 1e6
-            length = (rank.reached if span.end is None else span.end) - span.start
+            length = rank.trace.end_of(span) - span.start
             bar = (start, length / 1e6, row + level, _text(span.site.label), _hover(span, length))
             bars[_category(span)].append(bar)
         row += max(levels.values(), default=0) + 2

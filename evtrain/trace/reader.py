@@ -32,13 +32,13 @@ class RankTrace:
         self.last_step: int | None = header["steps"][1] and header["steps"][1] - 1
         self.sharded = self.full = False
         self.open: list[Span] = []
-        self.latest = 0
+        self.latest = self.hang_time = 0
         self.sites: dict[int, Site] = {}
         self._sizes: dict[str, float | None] = {}
 
     def walk(self) -> Iterator[Entry]:
         """Each record in turn. A cut-off last line is passed over, and any other bad one named."""
-        self.open, self.sites, self._sizes, self.latest = [], {}, {}, 0
+        self.open, self.sites, self._sizes, self.latest, self.hang_time = [], {}, {}, 0, 0
         decode = json.JSONDecoder().decode
         with self._opener() as file:
             file.readline(MOST_LINE_BYTES)
@@ -58,6 +58,10 @@ class RankTrace:
                 except ValueError as fault:
                     raise self._bad(number, fault) from None
                 yield entry
+
+    def end_of(self, span: Span) -> int:
+        """Where a span is drawn to. One that never ended reaches the last sign of life."""
+        return max(self.latest, self.hang_time) if span.end is None else span.end
 
     def gather(self, wanted: Callable[[Entry], bool]) -> list[Entry]:
         """The wanted entries, whose spans are complete, with any device times."""
@@ -150,6 +154,8 @@ class RankTrace:
                 self._site(record[kind])
             case "veto" if span is not None:
                 span.veto = record[kind]
+            case "hang":
+                self.hang_time = record["t"]
             case "sharded":
                 self.sharded = record[kind]
             case "full":

@@ -48,7 +48,6 @@ class Samples:
         self.marks: list[tuple[int, str, str]] = []  # step, kind and text
         self.spans: list[Span] = []
         self.more_marks = self.more_spans = 0
-        self.reached = 0  # where spans that never ended are drawn to
         for kind, span, record in trace.walk():
             if kind == "in" and span and span.step in steps and span.site.kind != "default":
                 if len(self.spans) < most_spans:
@@ -63,8 +62,6 @@ class Samples:
                 self._mark(record["step"], "veto", f"{author(span)}: {record[kind]}")
             elif kind in ("nan", "hang", "failure"):
                 self._mark(record["step"], kind, record[kind])
-                self.reached = record["t"] if kind == "hang" else self.reached
-        self.reached = max(self.reached, trace.latest)
 
     def _mark(self, step: int, kind: str, text: str) -> None:
         if len(self.marks) < MOST_MARKS:

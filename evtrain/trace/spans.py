@@ -1,6 +1,6 @@
 """What a trace describes: places in the plan, and the spans of time spent in them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -105,19 +105,20 @@ class Span:
     @property
     def handler(self) -> "Span | None":
         """The innermost handler that was running: this span, or one around it."""
-        span: Span | None = self
-        while span is not None and not span.site.is_handler:
-            span = span.parent
-        return span
+        return next((span for span in outwards(self) if span.site.is_handler), None)
 
     @property
     def path(self) -> str:
         """The way here from the outermost span."""
-        sites, span = [self.site], self
-        while span.parent is not None:
-            span = span.parent
-            sites.append(span.site)
+        sites = [span.site for span in outwards(self)]
         return path_of(reversed(sites)) + (f", phase {self.phase}" if self.phase else "")
+
+
+def outwards(span: Span | None) -> Iterator[Span]:
+    """The span, and each one around it."""
+    while span is not None:
+        yield span
+        span = span.parent
 
 
 def path_of(sites: Iterable[Site]) -> str:

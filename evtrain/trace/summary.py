@@ -63,7 +63,7 @@ def _troubles(ranks: Sequence[Totals]) -> Iterator[str]:
         yield f"First NaN: at step {nan.step} on rank {nan.rank}, {nan.source}."
     for rank in ranks:
         yield from rank.last_hang
-        if rank.last_hang and rank.trace.latest > rank.hang_time:
+        if rank.last_hang and rank.trace.latest > rank.trace.hang_time:
             yield f"Rank {rank.trace.rank} moved on from there later."
         yield from rank.failure
         if rank.trace.open:

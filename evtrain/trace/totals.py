@@ -63,7 +63,6 @@ class Totals:
         self.first_nan: Nan | None = None
         self.last_hang: list[str] = []
         self.verdict = ""
-        self.hang_time = 0
         self.failure: list[str] = []
         self.first_step: int | None = None
         self.last_step = 0
@@ -139,7 +138,6 @@ class Totals:
             case "hang":
                 first = describe(self.trace.rank, record["step"], record[kind], record["seconds"])
                 self.last_hang, self.verdict = [first, *record["stack"]], ""
-                self.hang_time = record["t"]
             case "missing":
                 self.verdict = record["verdict"]
             case "failure":

@@ -14,7 +14,6 @@ from evtrain.bus import Point, Stage, Subscription
 from evtrain.bus.dispatch import reason_for
 from evtrain.bus.observer import Part
 from evtrain.bus.subscription import Handler, pack_name
-from evtrain.distributed.world import World
 from evtrain.parallel.layout import Layout
 from evtrain.trace.delayed import Curves, DeviceTimes
 from evtrain.trace.hangs import Watchdog, stack_lines
@@ -49,20 +48,26 @@ class Tracer:
             signals.on_skip: self._skip,
             signals.post_step: self._end_step,
         }
-        self._hooks = ModuleHooks() if watch else None
+        self._hooks = hooks = ModuleHooks() if watch else None
         self._search: NanSearch | None = None
-        self._delayed = [each for each in (self._curves, self._device_times) if each is not None]
-        watchdog = Watchdog(recorder, trainer.world, timeout)
-        self._finish = weakref.finalize(
-            self,
-            _finish,
-            os.getpid(),
-            recorder,
-            trainer.world,
-            watchdog,
-            self._delayed,
-            self._hooks,
-        )
+        self._delayed = delayed = [each for each in (self._curves, self._device_times) if each]
+        world, process = trainer.world, os.getpid()
+        watchdog = Watchdog(recorder, world, timeout)
+
+        # It must hold neither `self` nor the trainer, or they would never be collected.
+        def finish() -> None:
+            if os.getpid() != process:  # a forked loader worker has a copy of the pending lines
+                return
+            if world.observer == recorder.on_exchange:
+                world.observer = None
+            if hooks is not None:
+                hooks.remove()
+            for each in delayed:
+                with suppress(RuntimeError):  # the device may be what failed
+                    each.drain()
+            watchdog.stop()
+
+        self._finish = weakref.finalize(self, finish)
         self._failures = trainer.on(signals.on_exception, self._record_failure, name="Trace")
         trainer.world.observer = recorder.on_exchange
         trainer.bus.observe(self)
@@ -208,29 +213,9 @@ class Tracer:
         if self._trainer.device.type != "cpu":
             # The device may be stuck in a collective, and reading it would then never return.
             for each in self._delayed:
-                each.forget()
+                each.unread.clear()
         self.flush()
 
 
 # One of these begins each public call of the trainer, and each window.
 _OPENERS = (signals.convert, signals.on_fit_start, signals.pre_step, signals.evaluation)
-
-
-def _finish(
-    process: int,
-    recorder: Recorder,
-    world: World,
-    watchdog: Watchdog,
-    delayed: Sequence[Curves | DeviceTimes],
-    hooks: ModuleHooks | None,
-) -> None:
-    if os.getpid() != process:  # a forked loader worker has a copy of the pending lines
-        return
-    if world.observer == recorder.on_exchange:
-        world.observer = None
-    if hooks is not None:
-        hooks.remove()
-    for each in delayed:
-        with suppress(RuntimeError):  # the device may be what failed
-            each.drain()
-    watchdog.stop()
