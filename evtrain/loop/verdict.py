@@ -71,14 +71,14 @@ class Verdict:
         if answer is None:
             return
         condition = answer.condition if type(answer) is VetoIf else answer
-        if not isinstance(condition, Tensor):
+        if isinstance(condition, Tensor) and condition.numel() != 1:
+            raise ConfigError(f"A guard returned {describe(condition)}. Return one boolean.")
+        if getattr(condition, "device", None) != gradients.reading().tensor.device:
             if condition:
                 self._answers.append((None, answer, guard))
                 self._host_knows = True
             return
         if condition is not gradients.nonfinite_flag:
-            if condition.numel() != 1:
-                raise ConfigError(f"A guard returned {describe(condition)}. Return one boolean.")
             condition = condition.detach().reshape(()).bool().float()
             self._own_flags[id(condition)] = Readback(condition)
         self._answers.append((condition, answer, guard))

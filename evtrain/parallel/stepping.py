@@ -1,5 +1,6 @@
 """What an optimizer that was written for one process needs around its step on several."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,28 +9,50 @@ import torch
 from torch import Tensor, optim
 from torch.overrides import TorchFunctionMode
 
+from evtrain.data.batches import map_tensors
 from evtrain.distributed import randomness
+from evtrain.torch_internals import local
 
-# They treat each entry alone, and draw no random numbers.
+# They treat each entry alone, draw no random numbers, and work on DTensors.
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.ASGD),
 )
+_ELEMENTWISE_LIST_OPERATION = re.compile(r"_foreach_(?!norm|max$|powsum|mm).*")
 
 
 class WholeReductions(TorchFunctionMode):
     """Finishes each reduction of a DTensor at once.
 
     torch leaves it as a partial result on each rank, which `item()` and some operations then use.
+    This also runs the operations on lists of tensors that torch has no rule for.
     """
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
+        try:
+            result = function(*args, **(kwargs or {}))
+        except NotImplementedError:
+            if not _ELEMENTWISE_LIST_OPERATION.fullmatch(function.__name__):
+                raise
+            return _on_local_tensors(function, args, kwargs or {})
         if type(result) in (list, tuple):
             return type(result)(map(_finished, result))
         return _finished(result)
+
+
+def _on_local_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    results = function(*map_tensors(local, args), **kwargs)
+    if function.__name__.endswith("_"):
+        return args[0]
+    made = [
+        torch.empty_like(like, dtype=each.dtype)
+        for like, each in zip(args[0], results, strict=True)
+    ]
+    for tensor, result in zip(made, results, strict=True):
+        local(tensor).copy_(result)
+    return made
 
 
 def _finished(value: Any) -> Any:

@@ -19,6 +19,7 @@ Group = dict[str, Any]
 _SHAPES = {0: (1,), 1: (9,), 2: (131, 129), 3: (5, 3, 3), 4: (5, 3, 3, 3), 5: (5, 3, 2, 2, 2)}
 _STEPS = 12
 _CUTS = 4
+_SELECTING = ("new_", "__get", "masked_", "split", "chunk", "unbind")
 
 
 def treats_entries_alone(optimizer: Optimizer, device: torch.device) -> bool:
@@ -26,9 +27,9 @@ def treats_entries_alone(optimizer: Optimizer, device: torch.device) -> bool:
     for group in _distinct_groups(optimizer):
         data = _data((2, 1, 4), device)
         pieces = [part for each in data for part in each.flatten(1).tensor_split(_CUTS, 1)]
-        with _Reductions() as watch:
-            apart = _train(optimizer, group, pieces)
-        if watch.seen or _distance(apart, _train(optimizer, group, data), data) > 1e-4:
+        with _RefusingReductions():
+            apart, together = _train(optimizer, group, pieces), _train(optimizer, group, data)
+        if _distance(_weights(apart), _weights(together), data) > 1e-4:
             return False
     return True
 
@@ -37,8 +38,12 @@ def treats_parameters_alone(optimizer: Optimizer, device: torch.device) -> bool:
     """Whether each parameter's update is the same whichever others it is stepped with."""
     for group in _distinct_groups(optimizer):
         data = _data([*_ranks_in(group), *_ranks_in(group)[:1]], device)
-        apart = [_train(optimizer, group, [each])[0] for each in data]
-        if _distance(apart, _train(optimizer, group, data), data) > 1e-4:
+        apart = [_train(optimizer, group, [each]) for each in data]
+        # A statistic over all parameters shows here before it has any effect.
+        if len(set(map(_shared_numbers, apart))) > 1:
+            return False
+        weights = [_weights(each)[0] for each in apart]
+        if _distance(weights, _weights(_train(optimizer, group, data)), data) > 1e-4:
             return False
     return True
 
@@ -46,27 +51,27 @@ def treats_parameters_alone(optimizer: Optimizer, device: torch.device) -> bool:
 def works_on(optimizer: Optimizer, device: torch.device, shard: Callable[[Tensor], Tensor]) -> bool:
     """Whether it gives the same on the DTensors that `shard` makes, up to 16-bit rounding."""
     for group in _distinct_groups(optimizer):
-        data = [each[:4] for each in _data(_ranks_in(group), device)]
-        sharded = [each.full_tensor() for each in _train(optimizer, group, data, shard)]  # type: ignore[attr-defined]
-        if _distance(sharded, _train(optimizer, group, data), data) > 0.05:
+        # Some operations work only on tensors that divide evenly.
+        ranks = shard(torch.zeros(1, device=device)).device_mesh.size()  # type: ignore[attr-defined]
+        is_even = all(p.ndim and len(p) % ranks == 0 for p in group["params"])
+        data = _data(_ranks_in(group), device, ranks if is_even else 1)
+        sharded = [each.full_tensor() for each in _weights(_train(optimizer, group, data, shard))]
+        if _distance(sharded, _weights(_train(optimizer, group, data)), data) > 0.05:
             return False
     return True
 
 
-class _Reductions(TorchFunctionMode):
-    """Notices an operation that makes fewer numbers out of more."""
-
-    seen = False
+class _RefusingReductions(TorchFunctionMode):
+    """Raises at an operation whose result does not have one number for each that it was given."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        name, source = function.__name__, next(_tensors(args), None)
-        selects = name.startswith(("new_", "__get", "masked_", "split", "chunk", "unbind"))
-        if source is not None and not selects:
-            made = next(_tensors([result]), source)
-            self.seen |= made.is_floating_point() and made.numel() < source.numel()
+        result, name = function(*args, **(kwargs or {})), function.__name__
+        given = {tensor.numel() for tensor in _tensors(args)} - {1}
+        made = {tensor.numel() for tensor in _tensors([result]) if tensor.is_floating_point()}
+        if given and made and given.isdisjoint(made) and not name.startswith(_SELECTING):
+            raise ValueError(f"its step calls {name}, which combines entries")
         return result
 
 
@@ -92,14 +97,17 @@ def _ranks_in(group: Group) -> list[int]:
     return sorted({min(parameter.ndim, 5) for parameter in group["params"]}, reverse=True)
 
 
-def _data(ranks: Sequence[int], device: torch.device) -> list[Tensor]:
+def _data(ranks: Sequence[int], device: torch.device, multiple: int = 1) -> list[Tensor]:
     """For each tensor, its weights and then its gradients.
 
     These keep their direction, and differ in size, so that adaptive rates and caps take effect.
     """
     generator, data = torch.Generator().manual_seed(0), []
     for index, rank in enumerate(ranks):
-        noise = torch.randn(_STEPS + 1, *_SHAPES[rank], generator=generator, device="cpu")
+        rows, *rest = _SHAPES[rank]
+        noise = torch.randn(
+            _STEPS + 1, rows + -rows % multiple, *rest, generator=generator, device="cpu"
+        )
         gradients = (noise[:1] + noise[1:] / 2) * (30.0 if index % 2 else 0.1)
         data.append(torch.cat([noise[:1], gradients]).to(device, torch.float32))
     return data
@@ -121,7 +129,8 @@ def _train(
     group: Group,
     data: list[Tensor],
     make: Callable[[Tensor], Tensor] = torch.clone,
-) -> Sequence[Tensor]:
+) -> Any:
+    """A twin that has been trained on this data."""
     parameters = [nn.Parameter(make(each[0].contiguous())) for each in data]
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
     # A warm-up may have set the rate to zero, at which any optimizer would pass.
@@ -136,7 +145,17 @@ def _train(
                 parameter.grad = make(each[step].contiguous())
             with nullcontext() if make is torch.clone else WholeReductions():
                 twin.step()
-    return parameters
+    return twin
+
+
+def _weights(twin: Any) -> list[Any]:
+    return list(twin.param_groups[0]["params"])
+
+
+def _shared_numbers(twin: Any) -> str:
+    general = {key: value for key, value in twin.state.items() if not isinstance(key, Tensor)}
+    values = [*twin.param_groups[0].values(), *vars(twin).values(), *general.values()]
+    return repr([value for value in values if isinstance(value, float | Tensor)])
 
 
 def _twin(optimizer: Any, groups: list[Group], example: Tensor) -> Any:

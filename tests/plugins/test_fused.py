@@ -13,6 +13,7 @@ from evtrain_plugins import ClipNorm
 from tests.helpers import (
     Net,
     assert_same,
+    clip_norm,
     dataset,
     decay,
     groups,
@@ -249,3 +250,22 @@ def test_a_parameter_whose_memory_layout_changes_mid_run_is_updated_rightly(firs
         return trainer
 
     assert_same(run([]), run(["fused"]))
+
+
+@pytest.mark.parametrize("edit_first", [False, True])
+def test_a_users_clip_may_edit_before_or_after_the_trainers_own(edit_first):
+    def edit_and_clip(model, clip):
+        steps = [lambda: [p.grad.add_(0.1) for p in model.parameters()], clip]
+        for step in steps if edit_first else reversed(steps):
+            step()
+
+    trainer = quiet(Net())
+    trainer.replace(
+        "clip",
+        lambda e: edit_and_clip(e.model, partial(e.gradients.clip, ClipNorm(0.1).clipping)),
+    )
+    trainer.fit(loader())
+    expected = plain_loop(
+        Net(), loader(), edit=lambda m: edit_and_clip(m, partial(clip_norm(0.1), m))
+    )
+    assert_same(trainer, expected)

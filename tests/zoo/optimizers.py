@@ -15,7 +15,12 @@ def _classes():
         if importlib.util.find_spec(library):
             for name, each in vars(importlib.import_module(library)).items():
                 is_own = isinstance(each, type) and each.__module__.startswith(library)
-                if is_own and hasattr(each, "zero_grad") and name != "Optimizer":
+                if (
+                    is_own
+                    and hasattr(each, "zero_grad")
+                    and hasattr(each, "step")
+                    and name != "Optimizer"
+                ):
                     yield f"{library}.{name}", each
 
 

@@ -93,7 +93,7 @@ def perceptron():
 @pytest.mark.parametrize("name", sampled(optimizers.CLASSES))
 def test_an_optimizer(backend, name, tmp_path):
     generator = torch.Generator().manual_seed(1)
-    inputs = [torch.randn(8, 5, generator=generator) for _ in range(8 * WINDOW)]
+    inputs = [torch.randn(8, 5, generator=generator) for _ in range(12 * WINDOW)]
     batches, first = [(x, x[:, :3].sin()) for x in inputs], weights(seeded(perceptron))
     with warnings.catch_warnings(action="ignore"):
         for make in optimizers.constructions(name):
