@@ -137,12 +137,10 @@ class ShardedLayout(Layout):
         self.bind(self.reshard())
 
     def follow_model(self) -> None:
-        self.publish()  # a backend may have put gathered parameters in the place of its own
-        if self.has_other_parameters():
-            raise ConfigError(
-                "A parameter was added or replaced after the model was sharded. Do that before the "
-                "trainer's first use, or build a new model and load full_state_dict() into it."
-            )
+        raise ConfigError(
+            "A parameter was added or replaced after the model was sharded. Do that before the "
+            "trainer's first use, or build a new model and load full_state_dict() into it."
+        )
 
     def reshard(self) -> dict[str, Shard]:
         """The shards after a parameter was frozen, thawed or given to an optimizer."""

@@ -214,6 +214,11 @@ class FSDPLayout(ShardedLayout):
         super().drop_gradients()
         self._gradients_watch = _DataWatch({})
 
+    def has_other_parameters(self) -> bool:
+        if self._awaiting_backward:  # gathered parameters stand in the place of the shards
+            self.publish()
+        return super().has_other_parameters()
+
     def publish(self) -> None:
         for unit in self._units:
             unit.reshard()
