@@ -99,10 +99,10 @@ TRANSFORMERS = {
 }
 TIMM = {
     "resnet10t": {"channels": (8, 8, 16, 112)},
-    "test_efficientnet": {"num_features": 1600},
+    "test_efficientnet": {},
     "test_vit": {"img_size": 32, "depth": 2, "mlp_ratio": 25},
     "test_nfnet": {},
-    "mixer_s32_224": {"img_size": 64, "embed_dim": 160, "num_blocks": 2},
+    "convnext_zepto_rms": {},
 }
 NAMES = [*TRANSFORMERS, *(f"timm/{name}" for name in TIMM)]
 _RANDOM = re.compile(r"drop(out)?(_prob|_rate|_path_rate)?$|mask_\w+_prob")
