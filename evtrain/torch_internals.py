@@ -148,3 +148,18 @@ def forget_persistent_workers(loader: Any) -> None:
 def remove_ddp_hooks(module: nn.parallel.DistributedDataParallel) -> None:
     """Otherwise they stay on the parameters until the module is collected."""
     module._remove_autograd_hooks()
+
+
+# Hugging Face's `datasets` has no public way to ask these two either.
+
+
+def selected_rows(dataset: Any) -> Any:
+    """The rows that `train_test_split`, `shuffle` or `select` has chosen, or none."""
+    is_theirs = hasattr(type(dataset), "train_test_split")
+    indices = getattr(dataset, "_indices", None) if is_theirs else None
+    return () if indices is None else indices.column(0).to_numpy()
+
+
+def is_shuffle_buffer(part: Any) -> bool:
+    """Whether it is the part of a shuffled stream that holds samples, and saves none of them."""
+    return type(part).__name__ == "BufferShuffledExamplesIterable"

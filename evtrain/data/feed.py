@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evtrain.data.indexed import IndexedSource
 from evtrain.data.marks import Marked
+from evtrain.data.selection import Selection
 from evtrain.data.sources import Source, SourceState, samplers
 from evtrain.data.streams import Stream
 from evtrain.distributed import randomness
@@ -17,6 +18,11 @@ from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, RunMismatchError
 
 _END = object()
+ANOTHER_ORDER = (
+    "The data came in another order when it was read again, so its position cannot be found. Draw "
+    "the order from a seed and set_epoch, from torch's, NumPy's or Python's global generator, or "
+    "from one that the sampler or dataset holds."
+)
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Feed:
     def __init__(self, data: Iterable[Any], mesh: Mesh, *, evaluating: bool = False) -> None:
         self.given = data
         self.source = _source(data, mesh, evaluating)
+        parts = [part for part in self.source.parts if not isinstance(part, DataLoader)]
+        self.selection = Selection({} if evaluating else self.source.contents, parts)
         self.in_epoch = False
         self.finished = False
         self.passes = 0
@@ -75,13 +83,17 @@ class Feed:
     def peek(self, count: int) -> list[Any]:
         """The next `count` batches, or fewer at the end."""
         self._reading = True
-        if self._batches is None:
-            self._batches = self._open(count)
-            self._open_iterator[:] = [self._batches]
-        self.source.expect(self.position, count)
+        source = self.source
+        if self._batches is None and not self._open(count):
+            self.end()
+            raise RunMismatchError(f"{ANOTHER_ORDER} Call fit() again to begin the epoch again.")
+        assert self._batches is not None
+        source.expect(self.position, count)
         ahead = self._ahead
         # At the stated length, ask once more: the end is then known without another window.
         while not self._drained and (len(ahead) < count or self._left == 0):
+            if ahead:
+                ahead[-1] = source.hold(ahead[-1], len(ahead))
             batch = self._early.pop() if self._early else next(self._batches, _END)
             if type(batch) is _Failure:
                 raise batch.error
@@ -94,6 +106,10 @@ class Feed:
         self._reading = False
         return ahead[:count]
 
+    def find_position(self, count: int) -> bool:
+        """Go to a loaded position now. Returns whether the data still leads there."""
+        return self._reopen_at is None or self._open(count)
+
     def look_ahead(self, count: int) -> Any:
         """After `peek(count)`, the batch that follows, if reading it now cannot change it.
 
@@ -105,7 +121,7 @@ class Feed:
         if type(source.data) is list or type(source.data) is tuple:
             index = self.position + count * source.stride + source.first
             return source.data[index] if index < len(source.data) else None
-        if not self._early and source.can_read_ahead(1):
+        if not self._early and not source.refills and source.can_read_ahead(1):
             self._reading = True
             try:
                 self._early.append(next(self._batches, _END))
@@ -157,8 +173,7 @@ class Feed:
         """If the error may have killed the iterator or its workers, the next `peek` reopens it."""
         source = self.source
         # A terminal's Ctrl-C reaches the workers too.
-        has_workers = bool(getattr(source.data, "num_workers", 0))
-        hit_workers = has_workers and isinstance(error, KeyboardInterrupt)
+        hit_workers = source.has_workers and isinstance(error, KeyboardInterrupt)
         if (self._reading or hit_workers) and not source.one_shot:
             if self._batches is not None and self.position and not self.finished:
                 self._reopen_at = source.state_dict(self._taken, settled=False)
@@ -174,6 +189,7 @@ class Feed:
             "shared": source.shared,
             "length": source.length(),
             "batch_size": getattr(source.data, "batch_size", None),
+            "selection": self.selection.checksums,
             "in_epoch": self.in_epoch,
             "finished": self.finished,
             "position": self.position,
@@ -225,16 +241,17 @@ class Feed:
         self._open_iterator.clear()
         self._batches, self._ahead, self._early, self._drained = None, [], [], False
 
-    def _open(self, count: int) -> Iterator[Any]:
-        source = self.source
+    def _open(self, count: int) -> bool:
+        """Returns False if the data was to be reopened, and came in another order."""
+        source, state = self.source, self._reopen_at
         length = source.length()
         left = range(self.position + source.first, length or 0, source.stride)
         self._left, self._taken = None if length is None else len(left), 0
-        if self._reopen_at is None:
-            return source.open(count)
-        batches = source.reopen(self.position, self._reopen_at, count)
-        self._reopen_at = None
-        return batches
+        batches = (
+            source.open(count) if state is None else source.reopen(self.position, state, count)
+        )
+        self._batches, self._open_iterator[:], self._reopen_at = batches, [batches], None
+        return state is None or not source.strayed
 
 
 def _shut_down(open_iterator: list[Any], source: Source) -> None:

@@ -17,9 +17,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from evtrain.data.holding import snapshot
 from evtrain.data.order import SharedOrder
 from evtrain.data.sources import Source, SourceState, fingerprint, samplers
-from evtrain.data.workers import Journal, JournalingCollate, WorkerInit, starting_with
+from evtrain.data.workers import Journal, JournalingInit, started
 from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 from evtrain.torch_internals import forget_persistent_workers
@@ -96,18 +97,20 @@ class IndexedSource(Source):
             order = self._pull(order)
             deque(islice(order, position), maxlen=0)
             # As far ahead as it had been read, since reading it may draw on the generators.
-            early = list(islice(order, max(0, state["pulled"] + state["drained"] - position)))
-        if self.mesh.world.rank == 0 or not self.shared:
-            self.check_replay(self._replay["first"], state)
+            beyond = max(0, state["pulled"] + state["drained"] - position)
+            early = list(map(snapshot, islice(order, beyond)))
+        self.strayed = state["first"] not in (None, self._replay["first"])
+        if self.agreed:  # on rank 0's order
+            self.strayed = self.mesh.world.broadcast(self.strayed)
         self._replay = {key: state[key] for key in ("made", "began", "first")}
-        randomness.restore_own(self.generators(), state["now"])
+        self.generators.restore(state["now"])
         self._replayed = self._own_part(chain(early, order), position)
         self._adopt_workers(state)
         return self._start(state.get("turn", 0) if self._worker_states else 0, draws=False)
 
     def state_dict(self, taken: int, settled: bool) -> SourceState:
         state = {**self._replay, "pulled": self._pulled, "drained": self._drained}
-        state["now"] = randomness.capture_own(self.generators())
+        state["now"] = self.generators.capture()
         if self._journal is not None:
             state["workers"] = self._read_workers(taken)
             state["turn"] = (self._turn + taken) % self.data.num_workers
@@ -128,7 +131,7 @@ class IndexedSource(Source):
     def can_read_ahead(self, count: int) -> bool:
         # Workers read ahead anyway. In this process, a dataset would meet other random numbers,
         # and miss what handlers change. Taking a batch also asks the sampler for one more.
-        if not self.data.num_workers or not self.data.in_order:
+        if not self.data.num_workers:
             return False
         if self._shared_order is not None:  # which reads the sampler at its own times
             return True
@@ -169,16 +172,16 @@ class IndexedSource(Source):
         if not draws:
             seed = fingerprint([torch.get_rng_state(), self._pulled])
             self._copy.generator = torch.Generator().manual_seed(seed)
-        if loader.num_workers:
-            depth = (loader.prefetch_factor or 0) + self._ahead + _SPARE_BATCHES
-            self._journal = Journal(loader.num_workers, depth)
-            self._copy.collate_fn = JournalingCollate(loader.collate_fn, self._journal)
-            self._earlier = [0] * loader.num_workers
-        start = WorkerInit(
-            self.mesh.data_rank, self._journal, states and states[turn:] + states[:turn]
-        )
-        with starting_with(self._copy, start):
+        if not (workers := loader.num_workers):
             return self._counted(iter(self._copy))
+        depth = (loader.prefetch_factor or 0) + self._ahead // workers + _SPARE_BATCHES
+        self._journal, self._earlier = Journal(workers, depth, len(self.generators)), [0] * workers
+        states = states and states[turn:] + states[:turn]
+        start = JournalingInit(loader, self.mesh.data_rank, self._journal, states)
+        self._copy.worker_init_fn, self._copy.collate_fn = start, start.collate
+        # A position counts batches, so they must come in order. The user has allowed any order.
+        self._copy.in_order = True
+        return self._counted(started(self._copy))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._handed = 0

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, Subset, WeightedRandomSampler
 
+from evtrain.data.contents import contents
+from evtrain.data.holding import snapshot
+from evtrain.data.selection import Selection
 from evtrain.data.sources import fingerprint, samplers
 from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError
@@ -41,7 +44,8 @@ class SharedOrder:
             return
         wanted = (count + 2 * self._margin) * size
         # Every rank draws its own order too, so that their generators stay level.
-        own = list(islice(self._rest, wanted))
+        # They are copied because a sampler may refill one list.
+        own = [i[:] if type(i) is list else snapshot(i) for i in islice(self._rest, wanted)]
         order = self._world.broadcast(own)
         if not self._trusted:
             self._refuse_rank_aware_sampler(own, order)
@@ -67,9 +71,12 @@ class SharedOrder:
             subset = zlib.crc32(torch.as_tensor(dataset.indices).cpu().numpy().tobytes())
         size = len(dataset) if isinstance(dataset, Sized) else None
         prefetched = loader.num_workers * (loader.prefetch_factor or 0)
-        ranks = self._world.exchange("comparing datasets", (size, subset, prefetched))
+        selection = Selection(contents([dataset]), [dataset])
+        first = self._world.broadcast(selection.checksums if self._world.rank == 0 else None)
+        redrawn = self._world.rank > 0 and selection.is_redrawn(first)
+        ranks = self._world.exchange("comparing datasets", (size, subset, prefetched, redrawn))
         for rank, theirs in enumerate(ranks):
-            if theirs[:2] != ranks[0][:2]:
+            if theirs[:2] != ranks[0][:2] or theirs[3]:
                 raise ConfigError(
                     f"Ranks 0 and {rank} hold different datasets, of {ranks[0][0]} and {theirs[0]} "
                     "items. If each rank has its own part, pass evtrain.per_rank(loader). "

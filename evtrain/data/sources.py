@@ -1,6 +1,6 @@
 """One pass over the user's data, as this rank sees it, and the state that leads back into it."""
 
-import logging
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,10 +10,11 @@ from torch.utils.data import DataLoader
 
 from evtrain.concerns import BatchReading
 from evtrain.data.batches import map_tensors
+from evtrain.data.contents import OwnGenerators, contents
+from evtrain.data.holding import may_refill, snapshot, unshared
 from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 
-logger = logging.getLogger("evtrain")
 _SAMPLED_ENTRIES = 8192
 SourceState = dict[str, Any]
 
@@ -33,6 +34,13 @@ class Source:
         self.resumable = False
         self.reading: BatchReading | None = None
         self.parts = _parts(data)
+        self.contents = contents(self.parts)
+        # The data's own generators, which decide its order together with the global ones.
+        self.generators = OwnGenerators(self.contents)
+        self.has_workers = bool(getattr(data, "num_workers", 0))
+        self.refills = may_refill(data)
+        # Whether the last `reopen` met another order than the one that was saved.
+        self.strayed = False
 
     def open(self, ahead: int) -> Iterator[Any]:
         """This rank's batches of a new pass, of which it looks at `ahead` at a time."""
@@ -50,7 +58,7 @@ class Source:
         raise NotImplementedError
 
     def resume_between_passes(self, state: SourceState) -> None:
-        randomness.restore_own(self.generators(), state["now"])
+        self.generators.restore(state["now"])
 
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""
@@ -58,6 +66,12 @@ class Source:
     def can_read_ahead(self, count: int) -> bool:
         """Whether reading so many more batches early would change nothing, then or later."""
         return False
+
+    def hold(self, batch: Any, held: int) -> Any:
+        """The batch, fit to be kept as the last of `held` while more are read."""
+        if self.refills:
+            return snapshot(batch)
+        return unshared(batch, held) if self.has_workers else batch
 
     def assume_used(self) -> None:
         """An earlier process of this run has been through this data already."""
@@ -77,26 +91,13 @@ class Source:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def generators(self) -> list[Any]:
-        """The data's own generators, which decide its order together with the global ones."""
-        held = (value for part in self.parts for value in getattr(part, "__dict__", {}).values())
-        return list({id(g): g for g in held if isinstance(g, randomness.GENERATORS)}.values())
-
     def random_state(self) -> SourceState:
         """All the random state that a pass may draw on."""
-        return {"global": randomness.capture(), "own": randomness.capture_own(self.generators())}
+        return {"global": randomness.capture(), "own": self.generators.capture()}
 
     def rewind(self, random_state: SourceState) -> None:
         randomness.restore(random_state["global"])
-        randomness.restore_own(self.generators(), random_state["own"])
-
-    def check_replay(self, first: int | None, state: SourceState) -> None:
-        if state["first"] not in (None, first):
-            logger.warning(
-                "The data came in another order when it was read again, so this epoch may repeat "
-                "or miss samples. Draw its order from a seed and set_epoch, from torch's, NumPy's "
-                "or Python's global generator, or from one held by the sampler or dataset."
-            )
+        self.generators.restore(random_state["own"])
 
 
 def fingerprint(value: Any) -> int:
@@ -110,7 +111,7 @@ def fingerprint(value: Any) -> int:
             parts.append(sample.clone().view(torch.uint8).numpy().tobytes())
 
     def add_other(leaf: Any) -> None:
-        if isinstance(leaf, int | float | str) or hasattr(leaf, "tolist"):
+        if isinstance(leaf, int | float | str | os.PathLike) or hasattr(leaf, "tolist"):
             parts.append(repr(leaf).encode())
 
     map_tensors(add_tensor, value, add_other)

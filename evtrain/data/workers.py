@@ -1,5 +1,6 @@
 """A loader's worker processes: their random state, and their reaction to SIGTERM."""
 
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -12,11 +13,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from evtrain.data.contents import OwnGenerators, contents
 from evtrain.distributed import randomness
 
-_STATE_BYTES = 16384
+# The largest state is torch's, of 5,056 bytes.
+_GENERATOR_BYTES = 5632
+# The global ones, and a few that `worker_init_fn` may make.
+_OTHER_GENERATORS = 8
 _START_SECONDS = 60
-_CAN_SHIELD = hasattr(signal, "sigwaitinfo")
+_RANDOM = "evtrain.random"
 
 
 class Journal:
@@ -25,17 +30,19 @@ class Journal:
     Workers run ahead of training, so their state at a checkpoint is one that they have left.
     """
 
-    def __init__(self, workers: int, depth: int) -> None:
+    def __init__(self, workers: int, depth: int, generators: int) -> None:
+        size = _GENERATOR_BYTES * (generators + _OTHER_GENERATORS)
         self._states = torch.zeros(
-            workers, depth, _STATE_BYTES, dtype=torch.uint8, device="cpu"
+            workers, depth, size, dtype=torch.uint8, device="cpu"
         ).share_memory_()
         self._counts = torch.full((workers, depth), -1, device="cpu").share_memory_()
         self._written = 0  # each worker counts in its own copy of this object
 
-    def write(self, worker: int) -> None:
+    def write(self, worker: int, state: randomness.RandomState) -> None:
         slot = self._written % self._counts.shape[1]
-        state = pickle.dumps(randomness.capture())
-        self._states.numpy()[worker, slot, : len(state)] = memoryview(state)
+        while len(data := pickle.dumps(state)) > self._states.shape[2]:
+            state["own"].popitem()
+        self._states.numpy()[worker, slot, : len(data)] = memoryview(data)
         self._counts.numpy()[worker, slot] = self._written
         self._written += 1
 
@@ -49,62 +56,118 @@ class Journal:
         return pickle.loads(data) if self._counts[worker, slot] == batches else None
 
 
-class JournalingCollate:
-    """A collate function that writes to the journal after each batch."""
-
-    def __init__(self, collate: Callable[[Any], Any], journal: Journal) -> None:
-        self._collate, self._journal = collate, journal
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self._collate(samples)
-        if worker := get_worker_info():
-            self._journal.write(worker.id)
-        return batch
-
-
 class WorkerInit:
-    """Runs first in each worker, around the user's own `worker_init_fn`."""
+    """Runs first in each worker, around the loader's own `worker_init_fn`."""
 
-    def __init__(
-        self, rank: int = 0, journal: Journal | None = None, states: list[Any] | None = None
-    ) -> None:
-        self.own: Callable[[int], None] | None = None
-        self._rank, self._journal, self._states = rank, journal, states
-        self._parent = os.getpid()
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._own, self._collate = loader.worker_init_fn, loader.collate_fn
+        # The loader's iterator keeps this object for as long as it needs its workers.
+        self._needed = torch.ones((), device="cpu").share_memory_()
+        multiprocessing.util.Finalize(self, self._needed.zero_, exitpriority=0)
 
     def __call__(self, worker: int) -> None:
-        if _CAN_SHIELD:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=self._outlive_sigterm, daemon=True).start()
-        if self._rank:
-            # Ranks that were seeded alike would otherwise augment alike.
-            seed = (torch.initial_seed() + 1_000_003 * self._rank) % 2**63
-            randomness.seed_all(seed)
-        if self.own is not None:
-            self.own(worker)
-        if self._states and self._states[worker] is not None:
-            randomness.restore(self._states[worker])
-        if self._journal is not None:
-            self._journal.write(worker)
+        self._put_off_sigterm()
+        if self._own is not None:
+            self._own(worker)
+        self._dataset: Any = getattr(get_worker_info(), "dataset", None)
+        self._generators = OwnGenerators(contents([self._dataset, self._collate]))
 
-    def _outlive_sigterm(self) -> None:
-        """A scheduler signals the whole job, and the trainer still has a window to finish."""
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self._parent:
+    def _capture(self) -> randomness.RandomState:
+        return {**randomness.capture(), "own": self._generators.capture()}
+
+    def _restore(self, state: randomness.RandomState) -> None:
+        randomness.restore(state)
+        self._generators.restore(state.get("own", {}))
+
+    def _put_off_sigterm(self) -> None:
+        """A scheduler signals the whole job, and the trainer still has a window to finish.
+
+        It takes a handler: the worker's own children would inherit a mask, or SIG_IGN.
+        """
+        heard, written = os.pipe()
+        os.set_blocking(written, False)
+        signal.set_wakeup_fd(written, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        signal.siginterrupt(signal.SIGTERM, False)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        # A thread, since the worker may be stuck where Python runs no handler.
+        threading.Thread(target=self._end_later, args=(heard, os.getppid()), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def _end_later(self, heard: int, parent: int) -> None:
+        while signal.SIGTERM not in os.read(heard, 64):
             pass
+        while self._needed and os.getppid() == parent:
+            time.sleep(0.05)
         os._exit(0)
 
 
+class JournalingInit(WorkerInit):
+    """For an indexable dataset: workers start from `states`, and `collate` keeps the journal."""
+
+    def __init__(
+        self, loader: DataLoader[Any], rank: int, journal: Journal, states: list[Any] | None
+    ) -> None:
+        super().__init__(loader)
+        self._rank, self._journal, self._states = rank, journal, states
+
+    def __call__(self, worker: int) -> None:
+        if self._rank:
+            # Ranks that were seeded alike would otherwise augment alike.
+            randomness.seed_all((torch.initial_seed() + 1_000_003 * self._rank) % 2**63)
+        super().__call__(worker)
+        if self._states and self._states[worker] is not None:
+            self._restore(self._states[worker])
+        self._journal.write(worker, self._capture())
+
+    def collate(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if worker := get_worker_info():
+            self._journal.write(worker.id, self._capture())
+        return batch
+
+
+class SnapshottingInit(WorkerInit):
+    """For torchdata's loader, which asks each worker's dataset for its state after each batch.
+
+    The worker's random state rides along. Unless `restoring`, a loaded one is left unused.
+    """
+
+    def __init__(self, loader: DataLoader[Any], restoring: bool) -> None:
+        super().__init__(loader)
+        self._restoring = restoring
+
+    def __call__(self, worker: int) -> None:
+        super().__call__(worker)
+        dataset = self._dataset
+        save: Callable[[], Any] = dataset.state_dict
+        load: Callable[[Any], None] = dataset.load_state_dict
+
+        def load_both(state: Any) -> None:
+            has_both = isinstance(state, dict) and _RANDOM in state
+            load(state["dataset"] if has_both else state)
+            if has_both and self._restoring:
+                self._restore(state[_RANDOM])
+
+        dataset.state_dict = lambda: {"dataset": save(), _RANDOM: self._capture()}
+        dataset.load_state_dict = load_both
+
+
+def started(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Its iterator. Workers inherit the mask, which shields them until `WorkerInit` has run."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 @contextmanager
-def starting_with(loader: Any, start: WorkerInit) -> Iterator[None]:
-    """Workers that the loader starts inside run `start`."""
-    if not isinstance(loader, DataLoader) or not loader.num_workers:
-        yield
-        return
-    start.own, loader.worker_init_fn = loader.worker_init_fn, start
-    # Workers inherit the mask, which shields them until `start` has run.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if _CAN_SHIELD else [])
+def starting_with(loader: DataLoader[Any], start: WorkerInit) -> Iterator[None]:
+    """Workers that the user's own loader starts inside run `start`, and take turns."""
+    before = loader.worker_init_fn, loader.in_order
+    loader.worker_init_fn, loader.in_order = start, True
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        loader.worker_init_fn = start.own
+        loader.worker_init_fn, loader.in_order = before

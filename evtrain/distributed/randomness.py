@@ -1,7 +1,7 @@
 """Snapshots of the random generators, as plain data."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,26 +51,19 @@ def random_state_kept(device: torch.device | None = None) -> Iterator[None]:
         restore(before, device)
 
 
-def capture_own(generators: Sequence[Any]) -> list[Any]:
-    """The states of generator objects, of any of the `GENERATORS`."""
-    states: list[Any] = []
-    for generator in generators:
-        if isinstance(generator, torch.Generator):
-            states.append(generator.get_state().numpy())
-        elif isinstance(generator, numpy.random.Generator):
-            states.append(generator.bit_generator.state)
-        else:
-            states.append((getattr(generator, "getstate", None) or generator.get_state)())
-    return states
+def state_of(generator: Any) -> Any:
+    """The state of any of the `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return (getattr(generator, "getstate", None) or generator.get_state)()
 
 
-def restore_own(generators: Sequence[Any], states: Sequence[Any]) -> None:
-    if len(generators) != len(states):
-        return  # the data is built differently now, which its order will show
-    for generator, state in zip(generators, states, strict=True):
-        if isinstance(generator, torch.Generator):
-            generator.set_state(torch.from_numpy(state.copy()))
-        elif isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = state
-        else:
-            (getattr(generator, "setstate", None) or generator.set_state)(state)
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state.copy()))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "setstate", None) or generator.set_state)(state)

@@ -6,7 +6,7 @@ from typing import Any
 
 from evtrain import signals
 from evtrain.concerns import BatchReading, Resumable
-from evtrain.data.feed import Feed
+from evtrain.data.feed import ANOTHER_ORDER, Feed
 from evtrain.data.transfer import Transfer
 from evtrain.errors import RunMismatchError
 from evtrain.events import FetchEvent
@@ -14,6 +14,11 @@ from evtrain.loop.agenda import agenda_of
 from evtrain.loop.job import Job
 
 logger = logging.getLogger("evtrain")
+_REDRAWN = (
+    "The training data holds other samples than the checkpoint's, or holds them in other places. "
+    "If it is split anew on each start, validation samples would be trained on. Seed the split, as "
+    "in random_split(dataset, sizes, torch.Generator().manual_seed(0))."
+)
 
 
 def new_feed(trainer: Job, data: Iterable[Any], evaluating: bool) -> Feed:
@@ -57,6 +62,8 @@ class TrainingData:
         self.in_fit = False
         # A loaded position, which waits for `fit` to bring the data.
         self._loaded: dict[str, Any] | None = None
+        # The same, until a window is to be trained from it: a fit may have nothing left to do.
+        self.unconfirmed: dict[str, Any] | None = None
 
     def choose(self, data: Iterable[Any]) -> Feed:
         """The feed for a new `fit`."""
@@ -84,7 +91,10 @@ class TrainingData:
         return fetch(trainer, feed, trainer.accumulate, True, look_ahead)
 
     def state_dict(self) -> dict[str, Any] | None:
-        return self._loaded or (self.feed.state_dict() if self.feed else None)
+        state = self._loaded or (self.feed.state_dict() if self.feed else None)
+        if state and self.unconfirmed:  # or saving at once would let other samples pass
+            return {**state, "selection": self.unconfirmed.get("selection", {})}
+        return state
 
     def check(
         self, state: dict[str, Any] | None, ranks: int, restart: bool
@@ -112,6 +122,7 @@ class TrainingData:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """With no position, the epoch begins again."""
         self._loaded = state
+        self.unconfirmed = state or {}  # on every rank, since confirming is a collective
         if self.feed is not None:
             self.feed.end()
             if self.in_fit:
@@ -119,6 +130,8 @@ class TrainingData:
 
     def seek(self, feed: Feed) -> None:
         """Go to the loaded position, if there is one."""
+        if self.unconfirmed and self.unconfirmed.get("selection") == feed.selection.checksums:
+            self.unconfirmed = {**self.unconfirmed, "matched": True}
         if (state := self._loaded) is None:
             return
         try:
@@ -128,3 +141,22 @@ class TrainingData:
                 raise
             logger.warning("The data has changed since the checkpoint, so the epoch begins again.")
         self._loaded = None
+
+    def confirm(self, feed: Feed) -> None:
+        """Before the first window after a load: every rank's data must be the checkpoint's."""
+        trainer, state = self._trainer, self.unconfirmed or {}
+        redrawn = not state.get("matched") and feed.selection.is_redrawn(state.get("selection", {}))
+        fault = _REDRAWN if trainer.world.any(redrawn) else None
+        if not fault and trainer.world.any(not feed.find_position(trainer.accumulate)):
+            fault = ANOTHER_ORDER
+        if fault and not state.get("optional"):
+            self._loaded = state or None  # so that another fit is refused too
+            feed.end()
+            raise RunMismatchError(
+                f"{fault} To go on with this data as it is, from the epoch's start, pass "
+                "restart_data=True."
+            )
+        if fault:
+            logger.warning("The data has changed since the checkpoint, so the epoch begins again.")
+            feed.begin(trainer.state.epoch)
+        self.unconfirmed = None

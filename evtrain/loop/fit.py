@@ -122,6 +122,8 @@ class Fit:
 
     def _train_window(self) -> None:
         trainer, feed = self._trainer, self._feed
+        if self._data.unconfirmed is not None:
+            self._data.confirm(feed)
         take_back = feed.bookmark() if self._stop_rides_at else None
         fetched, following = self._data.fetch(feed)
         count, interrupts = trainer.accumulate, self._interrupts

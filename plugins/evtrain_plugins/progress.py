@@ -3,6 +3,7 @@
 import html
 import sys
 import time
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -33,16 +34,17 @@ class Progress(Pack):
     @on("on_fit_start")
     def start(self, event: FitEvent) -> None:
         self._fit, self._due = event, 0.0
-        self._last: StepEvent | None = None
+        # Not the event itself, which would keep its batches alive beside the next window's.
+        self._last: tuple[int, int, Mapping[str, float]] | None = None
         self._began: tuple[float, int] | None = None
         self._bar = _open_bar()
 
     @on("post_step")
     def advance(self, event: StepEvent) -> None:
         if self._fit is not None:
-            self._last = event
+            self._last = event.step, event.epoch, event.metrics
             if time.monotonic() >= self._due:
-                self._show(self._fit, event)
+                self._show(self._fit, *self._last)
 
     @on("on_eval_end")
     def show_validation(self, event: EvalEvent) -> None:
@@ -53,7 +55,7 @@ class Progress(Pack):
     @on("on_fit_end")
     def finish(self, event: FitEvent) -> None:
         if self._last is not None:
-            self._show(event, self._last)
+            self._show(event, *self._last)
         self.close(event)
 
     @on("on_exception")
@@ -62,13 +64,13 @@ class Progress(Pack):
             self._bar.stop()
         self._bar = self._fit = self._last = None
 
-    def _show(self, fit: FitEvent, event: StepEvent) -> None:
-        now, done, total = time.monotonic(), event.step + 1, fit.last_step
+    def _show(self, fit: FitEvent, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        now, done, total = time.monotonic(), step + 1, fit.last_step
         # The first step holds start-up costs, so the rate is measured from its end.
         self._began = self._began or (now, done)
-        status = [f"epoch {event.epoch + 1}", f"step {done}{f'/{total}' if total else ''}"]
+        status = [f"epoch {epoch + 1}", f"step {done}{f'/{total}' if total else ''}"]
         status += [
-            f"{name} {value:.4g}" for name, value in event.metrics.items() if name.endswith("loss")
+            f"{name} {value:.4g}" for name, value in metrics.items() if name.endswith("loss")
         ][:3]
         if done > self._began[1] and now > self._began[0]:
             rate = (done - self._began[1]) / (now - self._began[0])
