@@ -4,13 +4,14 @@ import logging
 import random
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from types import MethodType, ModuleType
 from typing import Any
 
 import numpy
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from evtrain.distributed import randomness
 
@@ -69,11 +70,15 @@ class OwnGenerators:
     """The random generators that the data holds, as opposed to the global ones."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        # They are looked up anew each time, since `set_epoch` may replace one.
+        # They are looked up anew each time, since `set_epoch` may replace one, and a dataset or
+        # a collate function may make one on first use.
         self._holders = {
             path: holder
             for path, holder in objects.items()
-            if "." not in path or any(_is_generator(each) for _, each in _members(holder))
+            if "." not in path
+            or path.endswith("collate_fn")
+            or isinstance(holder, Dataset)
+            or any(_is_generator(each) for _, each in _members(holder))
         }
 
     def __len__(self) -> int:
@@ -81,6 +86,10 @@ class OwnGenerators:
 
     def capture(self) -> dict[str, Any]:
         return {key: randomness.state_of(generator) for key, generator in self._find().items()}
+
+    def lacks(self, states: Mapping[str, Any] | list[Any]) -> bool:
+        """Whether some of those generators have not been made yet."""
+        return isinstance(states, Mapping) and bool(states.keys() - self._find().keys())
 
     def restore(self, states: Mapping[str, Any] | list[Any]) -> None:
         found = self._find()
@@ -97,6 +106,12 @@ class OwnGenerators:
                 if _is_generator(each):
                     found.setdefault(id(each), (f"{path}.{name}:{type(each).__name__}", each))
         return dict(found.values())
+
+
+def rehearse(dataset: Any, collate: Any, batched: bool) -> None:
+    """Read one sample and drop it, so that the generators that are made on first use exist."""
+    with randomness.random_state_kept(), suppress(Exception):  # it may take other keys than numbers
+        next(iter(DataLoader(dataset, 1 if batched else None, sampler=[0], collate_fn=collate)))
 
 
 def _is_generator(value: Any) -> bool:

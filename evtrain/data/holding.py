@@ -33,6 +33,11 @@ def snapshot(batch: Any) -> Any:
     return map_tensors(_clone, batch, _copy_leaf)
 
 
+def copy_indices(indices: Any) -> Any:
+    """A sampler may refill one list, too."""
+    return indices[:] if type(indices) is list else snapshot(indices)
+
+
 def unshared(batch: Any, held: int) -> Any:
     """A worker's batch, copied out of shared memory if `held` such would open too many files."""
     leaves: list[Any] = []
@@ -44,7 +49,7 @@ def unshared(batch: Any, held: int) -> Any:
 
 def _files(leaf: Any) -> int:
     if isinstance(leaf, Tensor) and leaf.layout == strided:
-        return leaf.is_shared()
+        return 1 if leaf.is_shared() else 0  # type: ignore[no-untyped-call]
     return 8 if hasattr(leaf, "__dict__") else 0  # it may hide several tensors
 
 

@@ -17,7 +17,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from evtrain.data.holding import snapshot
+from evtrain.data.contents import rehearse
+from evtrain.data.holding import copy_indices
 from evtrain.data.order import SharedOrder
 from evtrain.data.sources import Source, SourceState, fingerprint, samplers
 from evtrain.data.workers import Journal, JournalingInit, started
@@ -98,12 +99,12 @@ class IndexedSource(Source):
             deque(islice(order, position), maxlen=0)
             # As far ahead as it had been read, since reading it may draw on the generators.
             beyond = max(0, state["pulled"] + state["drained"] - position)
-            early = list(map(snapshot, islice(order, beyond)))
+            early = list(map(copy_indices, islice(order, beyond)))
         self.strayed = state["first"] not in (None, self._replay["first"])
         if self.agreed:  # on rank 0's order
             self.strayed = self.mesh.world.broadcast(self.strayed)
         self._replay = {key: state[key] for key in ("made", "began", "first")}
-        self.generators.restore(state["now"])
+        self._restore_generators(state)
         self._replayed = self._own_part(chain(early, order), position)
         self._adopt_workers(state)
         return self._start(state.get("turn", 0) if self._worker_states else 0, draws=False)
@@ -119,7 +120,7 @@ class IndexedSource(Source):
         return state
 
     def resume_between_passes(self, state: SourceState) -> None:
-        super().resume_between_passes(state)
+        self._restore_generators(state)
         self.abandon()
         if self.data.persistent_workers:
             self._adopt_workers(state)
@@ -135,9 +136,9 @@ class IndexedSource(Source):
             return False
         if self._shared_order is not None:  # which reads the sampler at its own times
             return True
-        inner = (nested := samplers(self.data))[-1]
-        if any(type(sampler) not in _SETTLED for sampler in nested):
+        if not self._is_settled():
             return False
+        inner = samplers(self.data)[-1]
         if type(inner) is not RandomSampler or inner.generator is None:
             return True
         # It draws as it goes with replacement, and else at its end. Others may use that generator.
@@ -151,6 +152,14 @@ class IndexedSource(Source):
 
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
+
+    def _is_settled(self) -> bool:
+        return all(type(sampler) in _SETTLED for sampler in samplers(self.data))
+
+    def _restore_generators(self, state: SourceState) -> None:
+        if not self.has_workers and self.generators.lacks(state["now"]):
+            rehearse(self.data.dataset, self.data.collate_fn, self.data.batch_sampler is not None)
+        self.generators.restore(state["now"])
 
     def _adopt_workers(self, state: SourceState) -> None:
         states = state.get("workers")
@@ -213,6 +222,8 @@ class IndexedSource(Source):
         self._pulled, self._drained, self._replay["first"] = 0, False, None
         if self._limit is not None:
             order = _without_padding(order, self._limit, self.data.batch_sampler is not None)
+        if self.resumable and not self._is_settled():
+            order = _drawn_apart(order, self.stride)
         for indices in order:
             if not self._pulled:
                 self._replay["first"] = fingerprint(indices)
@@ -236,6 +247,22 @@ class IndexedSource(Source):
         assert self._journal is not None
         states = [self._journal.read(*each) for each in enumerate(self._batches_by_worker(taken))]
         return states[-self._turn :] + states[: -self._turn]
+
+
+def _drawn_apart(order: Iterator[Any], count: int) -> Iterator[Any]:
+    """After its first batch, the sampler draws from a fork, for `count` batches at a time.
+
+    Drawn again for a resume, it would not meet the draws that dropout has made between its batches.
+    """
+    first, fork = list(islice(order, 1)), randomness.Fork()
+    yield from first
+    while True:
+        with fork.in_use():
+            some = list(map(copy_indices, islice(order, count)))
+        yield from some
+        if len(some) < count:
+            fork.rejoin()
+            return
 
 
 def _without_padding(order: Iterable[Any], real: int, batched: bool) -> Iterator[Any]:

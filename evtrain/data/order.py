@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, Subset, WeightedRandomSampler
 
 from evtrain.data.contents import contents
-from evtrain.data.holding import snapshot
+from evtrain.data.holding import copy_indices
 from evtrain.data.selection import Selection
 from evtrain.data.sources import fingerprint, samplers
 from evtrain.distributed.mesh import Mesh
@@ -44,8 +44,7 @@ class SharedOrder:
             return
         wanted = (count + 2 * self._margin) * size
         # Every rank draws its own order too, so that their generators stay level.
-        # They are copied because a sampler may refill one list.
-        own = [i[:] if type(i) is list else snapshot(i) for i in islice(self._rest, wanted)]
+        own = list(map(copy_indices, islice(self._rest, wanted)))
         order = self._world.broadcast(own)
         if not self._trusted:
             self._refuse_rank_aware_sampler(own, order)
@@ -72,7 +71,7 @@ class SharedOrder:
         size = len(dataset) if isinstance(dataset, Sized) else None
         prefetched = loader.num_workers * (loader.prefetch_factor or 0)
         selection = Selection(contents([dataset]), [dataset])
-        first = self._world.broadcast(selection.checksums if self._world.rank == 0 else None)
+        first = self._world.broadcast(selection.checksums if self._world.rank == 0 else {})
         redrawn = self._world.rank > 0 and selection.is_redrawn(first)
         ranks = self._world.exchange("comparing datasets", (size, subset, prefetched, redrawn))
         for rank, theirs in enumerate(ranks):

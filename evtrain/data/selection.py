@@ -63,7 +63,7 @@ def _column(value: Any) -> Any:
         return value if is_plain and value.ndim else ()
     if isinstance(value, numpy.ndarray):
         return value if value.ndim else ()
-    if hasattr(type(value), "iloc") and getattr(value, "size", 0):  # pandas
+    if hasattr(type(value), "iloc") and value.size:  # pandas
         if not value.index.is_monotonic_increasing:
             return value.index
         return (value if value.ndim == 1 else value.iloc[:, 0]).array

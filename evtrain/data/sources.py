@@ -58,7 +58,8 @@ class Source:
         raise NotImplementedError
 
     def resume_between_passes(self, state: SourceState) -> None:
-        self.generators.restore(state["now"])
+        """Take up a `state` that was saved with no pass under way."""
+        raise NotImplementedError
 
     def expect(self, position: int, count: int) -> None:
         """Every rank is about to take `count` batches, with `position` of the data behind it."""

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
@@ -22,7 +22,7 @@ class Stream(Source):
     _began: SourceState | None = None
     _first: int | None = None
     # The global random state that a shared or resumable stream sees, which dropout must not move.
-    _private: randomness.RandomState | None = None
+    _private: randomness.Fork | None = None
     # A state that was loaded between two passes, until the next has begun.
     _loaded: Any = None
     # With torchdata's workers: the state before the last batch, and that batch's fingerprint.
@@ -32,7 +32,7 @@ class Stream(Source):
         if not self.agreed:
             self._private = None
         elif self._private is None:
-            self._private = self.mesh.world.broadcast(randomness.capture())
+            self._private = randomness.Fork(self.mesh.world.broadcast(randomness.capture()))
         with self._own_random_state():
             self._began = self.random_state()
             batches = self._iterate()
@@ -46,17 +46,19 @@ class Stream(Source):
         self._first = fingerprint(first[0] if first else None)
         # Read again, it would not meet the draws that dropout has made between its batches.
         if self.resumable and not isinstance(self.data, list | tuple) and not self.has_workers:
-            self._private = randomness.capture()
+            self._private = randomness.Fork()
         return _after(first, self._rest(batches))
 
     def reopen(self, position: int, state: SourceState, ahead: int) -> Iterator[Any]:
         self._began, self._first, self._loaded = state["began"], state["first"], None
         with randomness.random_state_kept():
             batches = self._find(position, state)
-            self._private = state["private"]
+            private = state["private"]
             if self.agreed:
                 self.strayed = self.mesh.world.any(self.strayed)
-                self._private = self.mesh.world.broadcast(self._private or randomness.capture())
+                private = self.mesh.world.broadcast(private or randomness.capture())
+        origin = None if self.agreed else state.get("origin")
+        self._private = private and randomness.Fork(private, origin)
         return self._rest(batches)
 
     def state_dict(self, taken: int, settled: bool) -> SourceState:
@@ -70,15 +72,17 @@ class Stream(Source):
             "classes": self._classes(),
             "now": self.generators.capture(),
             "trial": self._trial if settled else None,
-            "private": self._private,
+            "private": self._private and self._private.state,
+            "origin": self._private and self._private.origin,
         }
 
     def resume_between_passes(self, state: SourceState) -> None:
         if state["state"] is not None and state.get("classes") == self._classes():
             self._loaded = state["state"]
             self.data.load_state_dict(self._loaded)  # type: ignore[attr-defined]
-        super().resume_between_passes(state)
-        self._private = state.get("private") if self.agreed else None
+        self.generators.restore(state["now"])
+        private = state.get("private")
+        self._private = randomness.Fork(private) if private and self.agreed else None
 
     def can_read_ahead(self, count: int) -> bool:
         return type(self.data) in (list, tuple)
@@ -167,18 +171,13 @@ class Stream(Source):
                         "differs. Seed the stream alike everywhere, or use evtrain.per_rank."
                     )
             if not own:
+                if self._private is not None:
+                    self._private.rejoin()
                 return
             yield own.pop()
 
-    @contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        if self._private is None:
-            yield
-            return
-        with randomness.random_state_kept():
-            randomness.restore(self._private)
-            yield
-            self._private = randomness.capture()
+    def _own_random_state(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._private is None else self._private.in_use()
 
 
 def _after(head: list[Any], batches: Iterator[Any]) -> Iterator[Any]:

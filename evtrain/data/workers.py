@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from evtrain.data.contents import OwnGenerators, contents
+from evtrain.data.contents import OwnGenerators, contents, rehearse
 from evtrain.distributed import randomness
 
 # The largest state is torch's, of 5,056 bytes.
@@ -110,14 +110,17 @@ class JournalingInit(WorkerInit):
     ) -> None:
         super().__init__(loader)
         self._rank, self._journal, self._states = rank, journal, states
+        self._batched = loader.batch_sampler is not None
 
     def __call__(self, worker: int) -> None:
         if self._rank:
             # Ranks that were seeded alike would otherwise augment alike.
             randomness.seed_all((torch.initial_seed() + 1_000_003 * self._rank) % 2**63)
         super().__call__(worker)
-        if self._states and self._states[worker] is not None:
-            self._restore(self._states[worker])
+        if self._states and (state := self._states[worker]) is not None:
+            if self._generators.lacks(state.get("own", {})):
+                rehearse(self._dataset, self._collate, self._batched)
+            self._restore(state)
         self._journal.write(worker, self._capture())
 
     def collate(self, samples: Any) -> Any:

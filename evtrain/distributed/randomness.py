@@ -51,6 +51,41 @@ def random_state_kept(device: torch.device | None = None) -> Iterator[None]:
         restore(before, device)
 
 
+class Fork:
+    """A copy of the global generators, which no draw made outside it can move."""
+
+    def __init__(self, state: RandomState | None = None, origin: RandomState | None = None) -> None:
+        self.state = state or capture()
+        self.origin = origin if state else self.state
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with random_state_kept():
+            restore(self.state)
+            yield
+            self.state = capture()
+
+    def rejoin(self) -> None:
+        """Move the global generators past what was drawn here, or the next fork would repeat it."""
+        if (origin := self.origin) is None:
+            return
+        joined = capture()
+        restore(self.state)
+        seed = random.getrandbits(31) ^ numpy.random.randint(2**31)
+        seed_all(seed ^ int(torch.randint(2**31, (), device="cpu")))
+        for name, fresh in capture().items():
+            if not _equal(self.state[name], origin[name]):
+                # If nothing else has drawn from it, it ends just where a plain loop's does.
+                joined[name] = self.state[name] if _equal(joined[name], origin[name]) else fresh
+        restore(joined)
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, dict):
+        return all(_equal(value, theirs[key]) for key, value in ours.items())
+    return numpy.array_equal(ours, theirs) if isinstance(ours, numpy.ndarray) else ours == theirs
+
+
 def state_of(generator: Any) -> Any:
     """The state of any of the `GENERATORS`."""
     if isinstance(generator, torch.Generator):

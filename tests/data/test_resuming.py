@@ -261,3 +261,82 @@ def test_ranks_that_share_a_stateful_stream_whose_workers_draw(tmp_path):
         return split(stateful(Drawing(tmp_path / "log", False, True), 1, num_workers=2))
 
     assert in_parts(tmp_path, build, [3, 6]) == job(tmp_path / "whole", build(), steps=6)
+
+
+class Late:
+    """Like transformers' masking collator, it makes its generator where it first runs."""
+
+    generator = None
+
+    def __call__(self, samples):
+        worker = get_worker_info()
+        self.generator = self.generator or random.Random(worker.seed if worker else 0)
+        return torch.stack(samples) + self.generator.random()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_generator_that_is_made_on_first_use_is_restored(workers, tmp_path):
+    def build():
+        return DataLoader(Numbers(10), 2, collate_fn=Late(), num_workers=workers)
+
+    assert in_parts(tmp_path, build, [3, 5, 8]) == job(tmp_path / "whole", build(), steps=8)
+
+
+class Buckets:
+    """It shuffles each bucket only when it gets there."""
+
+    def __iter__(self):
+        for start in (0, 8, 16):
+            yield from (start + torch.randperm(8)).tolist()
+
+
+def with_dropout(folder, data, seed, steps):
+    seed_all(seed)
+    trainer, seen = line_trainer(packs=[Checkpoint(folder)]), []
+    trainer.on("pre_backward", lambda event: seen.extend(event.batch.flatten().tolist()))
+    trainer.on("post_backward", lambda event: torch.rand(1))
+    trainer.fit(data, steps=steps)
+    return seen
+
+
+def test_a_sampler_that_draws_between_batches_as_dropout_does(tmp_path):
+    data = DataLoader(Numbers(24), 2, sampler=Buckets())
+    seen = [
+        n for s, steps in enumerate([6, 14, 24]) for n in with_dropout(tmp_path, data, s, steps)
+    ]
+    assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24))
+    assert seen == with_dropout(tmp_path / "whole", data, 0, 24)
+
+
+class Sampled(IterableDataset):
+    def __iter__(self):
+        return (torch.randint(10**6, ()).item() for _ in range(6))
+
+
+DRAWN = {
+    "stream": lambda: DataLoader(Sampled(), collate_fn=numbers),
+    "sampler": lambda: DataLoader(Numbers(10**6), sampler=Sampled()),
+}
+
+
+@pytest.mark.parametrize("kind", DRAWN)
+def test_data_that_alone_draws_gets_the_plain_loops_numbers_in_every_epoch(kind, tmp_path):
+    seed_all(0)
+    plain = [batch.item() for _ in range(3) for batch in DRAWN[kind]()]
+    assert in_parts(tmp_path, DRAWN[kind], [3, 6, 18]) == plain
+
+
+@pytest.mark.parametrize("kind", DRAWN)
+def test_an_epoch_does_not_repeat_the_draws_of_the_one_before(kind, tmp_path):
+    def run(folder, seed, steps):
+        seed_all(seed)
+        trainer = line_trainer(packs=[Checkpoint(tmp_path / folder)])
+        trainer.on("pre_backward", lambda event: seen.append(event.batch.item()))
+        trainer.on("post_step", lambda event: torch.rand(1), once=2)
+        trainer.fit(DRAWN[kind](), steps=steps)
+
+    seen = []
+    for arguments in ("parts", 0, 4), ("parts", 1, 12), ("whole", 0, 12):
+        run(*arguments)
+    assert len(set(seen[:12])) == 12
+    assert seen[:12] == seen[12:]
