@@ -49,7 +49,7 @@ def unshared(batch: Any, held: int) -> Any:
 
 def _files(leaf: Any) -> int:
     if isinstance(leaf, Tensor) and leaf.layout == strided:
-        return 1 if leaf.is_shared() else 0  # type: ignore[no-untyped-call]
+        return 1 if leaf.is_shared() else 0
     return 8 if hasattr(leaf, "__dict__") else 0  # it may hide several tensors
 
 

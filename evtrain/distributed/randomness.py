@@ -69,7 +69,8 @@ class Fork:
         """Move the global generators past what was drawn here, or the next fork would repeat it."""
         if (origin := self.origin) is None:
             return
-        joined = capture()
+        # Only once, though a rank whose data has ended may be resumed before the epoch ends.
+        joined, self.origin = capture(), None
         restore(self.state)
         seed = random.getrandbits(31) ^ numpy.random.randint(2**31)
         seed_all(seed ^ int(torch.randint(2**31, (), device="cpu")))
