@@ -17,9 +17,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from evtrain.data.contents import rehearse
+from evtrain.data.holding import copy_indices
 from evtrain.data.order import SharedOrder
 from evtrain.data.sources import Source, SourceState, fingerprint, samplers
-from evtrain.data.workers import Journal, JournalingCollate, WorkerInit, starting_with
+from evtrain.data.workers import Journal, JournalingInit, started
 from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 from evtrain.torch_internals import forget_persistent_workers
@@ -96,18 +98,20 @@ class IndexedSource(Source):
             order = self._pull(order)
             deque(islice(order, position), maxlen=0)
             # As far ahead as it had been read, since reading it may draw on the generators.
-            early = list(islice(order, max(0, state["pulled"] + state["drained"] - position)))
-        if self.mesh.world.rank == 0 or not self.shared:
-            self.check_replay(self._replay["first"], state)
+            beyond = max(0, state["pulled"] + state["drained"] - position)
+            early = list(map(copy_indices, islice(order, beyond)))
+        self.strayed = state["first"] not in (None, self._replay["first"])
+        if self.agreed:  # on rank 0's order
+            self.strayed = self.mesh.world.broadcast(self.strayed)
         self._replay = {key: state[key] for key in ("made", "began", "first")}
-        randomness.restore_own(self.generators(), state["now"])
+        self._restore_generators(state)
         self._replayed = self._own_part(chain(early, order), position)
         self._adopt_workers(state)
         return self._start(state.get("turn", 0) if self._worker_states else 0, draws=False)
 
     def state_dict(self, taken: int, settled: bool) -> SourceState:
         state = {**self._replay, "pulled": self._pulled, "drained": self._drained}
-        state["now"] = randomness.capture_own(self.generators())
+        state["now"] = self.generators.capture()
         if self._journal is not None:
             state["workers"] = self._read_workers(taken)
             state["turn"] = (self._turn + taken) % self.data.num_workers
@@ -116,7 +120,7 @@ class IndexedSource(Source):
         return state
 
     def resume_between_passes(self, state: SourceState) -> None:
-        super().resume_between_passes(state)
+        self._restore_generators(state)
         self.abandon()
         if self.data.persistent_workers:
             self._adopt_workers(state)
@@ -128,13 +132,13 @@ class IndexedSource(Source):
     def can_read_ahead(self, count: int) -> bool:
         # Workers read ahead anyway. In this process, a dataset would meet other random numbers,
         # and miss what handlers change. Taking a batch also asks the sampler for one more.
-        if not self.data.num_workers or not self.data.in_order:
+        if not self.data.num_workers:
             return False
         if self._shared_order is not None:  # which reads the sampler at its own times
             return True
-        inner = (nested := samplers(self.data))[-1]
-        if any(type(sampler) not in _SETTLED for sampler in nested):
+        if not self._is_settled():
             return False
+        inner = samplers(self.data)[-1]
         if type(inner) is not RandomSampler or inner.generator is None:
             return True
         # It draws as it goes with replacement, and else at its end. Others may use that generator.
@@ -148,6 +152,14 @@ class IndexedSource(Source):
 
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
+
+    def _is_settled(self) -> bool:
+        return all(type(sampler) in _SETTLED for sampler in samplers(self.data))
+
+    def _restore_generators(self, state: SourceState) -> None:
+        if not self.has_workers and self.generators.lacks(state["now"]):
+            rehearse(self.data.dataset, self.data.collate_fn, self.data.batch_sampler is not None)
+        self.generators.restore(state["now"])
 
     def _adopt_workers(self, state: SourceState) -> None:
         states = state.get("workers")
@@ -169,16 +181,16 @@ class IndexedSource(Source):
         if not draws:
             seed = fingerprint([torch.get_rng_state(), self._pulled])
             self._copy.generator = torch.Generator().manual_seed(seed)
-        if loader.num_workers:
-            depth = (loader.prefetch_factor or 0) + self._ahead + _SPARE_BATCHES
-            self._journal = Journal(loader.num_workers, depth)
-            self._copy.collate_fn = JournalingCollate(loader.collate_fn, self._journal)
-            self._earlier = [0] * loader.num_workers
-        start = WorkerInit(
-            self.mesh.data_rank, self._journal, states and states[turn:] + states[:turn]
-        )
-        with starting_with(self._copy, start):
+        if not (workers := loader.num_workers):
             return self._counted(iter(self._copy))
+        depth = (loader.prefetch_factor or 0) + self._ahead // workers + _SPARE_BATCHES
+        self._journal, self._earlier = Journal(workers, depth, len(self.generators)), [0] * workers
+        states = states and states[turn:] + states[:turn]
+        start = JournalingInit(loader, self.mesh.data_rank, self._journal, states)
+        self._copy.worker_init_fn, self._copy.collate_fn = start, start.collate
+        # A position counts batches, so they must come in order. The user has allowed any order.
+        self._copy.in_order = True
+        return self._counted(started(self._copy))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         self._handed = 0
@@ -210,6 +222,8 @@ class IndexedSource(Source):
         self._pulled, self._drained, self._replay["first"] = 0, False, None
         if self._limit is not None:
             order = _without_padding(order, self._limit, self.data.batch_sampler is not None)
+        if self.resumable and not self._is_settled():
+            order = _drawn_apart(order, self.stride)
         for indices in order:
             if not self._pulled:
                 self._replay["first"] = fingerprint(indices)
@@ -233,6 +247,22 @@ class IndexedSource(Source):
         assert self._journal is not None
         states = [self._journal.read(*each) for each in enumerate(self._batches_by_worker(taken))]
         return states[-self._turn :] + states[: -self._turn]
+
+
+def _drawn_apart(order: Iterator[Any], count: int) -> Iterator[Any]:
+    """After its first batch, the sampler draws from a fork, for `count` batches at a time.
+
+    Drawn again for a resume, it would not meet the draws that dropout has made between its batches.
+    """
+    first, fork = list(islice(order, 1)), randomness.Fork()
+    yield from first
+    while True:
+        with fork.in_use():
+            some = list(map(copy_indices, islice(order, count)))
+        yield from some
+        if len(some) < count:
+            fork.rejoin()
+            return
 
 
 def _without_padding(order: Iterable[Any], real: int, batched: bool) -> Iterator[Any]:

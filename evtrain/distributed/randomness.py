@@ -1,7 +1,7 @@
 """Snapshots of the random generators, as plain data."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,26 +51,55 @@ def random_state_kept(device: torch.device | None = None) -> Iterator[None]:
         restore(before, device)
 
 
-def capture_own(generators: Sequence[Any]) -> list[Any]:
-    """The states of generator objects, of any of the `GENERATORS`."""
-    states: list[Any] = []
-    for generator in generators:
-        if isinstance(generator, torch.Generator):
-            states.append(generator.get_state().numpy())
-        elif isinstance(generator, numpy.random.Generator):
-            states.append(generator.bit_generator.state)
-        else:
-            states.append((getattr(generator, "getstate", None) or generator.get_state)())
-    return states
+class Fork:
+    """A copy of the global generators, which no draw made outside it can move."""
+
+    def __init__(self, state: RandomState | None = None, origin: RandomState | None = None) -> None:
+        self.state = state or capture()
+        self.origin = origin if state else self.state
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with random_state_kept():
+            restore(self.state)
+            yield
+            self.state = capture()
+
+    def rejoin(self) -> None:
+        """Move the global generators past what was drawn here, or the next fork would repeat it."""
+        if (origin := self.origin) is None:
+            return
+        # Only once, though a rank whose data has ended may be resumed before the epoch ends.
+        joined, self.origin = capture(), None
+        restore(self.state)
+        seed = random.getrandbits(31) ^ numpy.random.randint(2**31)
+        seed_all(seed ^ int(torch.randint(2**31, (), device="cpu")))
+        for name, fresh in capture().items():
+            if not _equal(self.state[name], origin[name]):
+                # If nothing else has drawn from it, it ends just where a plain loop's does.
+                joined[name] = self.state[name] if _equal(joined[name], origin[name]) else fresh
+        restore(joined)
 
 
-def restore_own(generators: Sequence[Any], states: Sequence[Any]) -> None:
-    if len(generators) != len(states):
-        return  # the data is built differently now, which its order will show
-    for generator, state in zip(generators, states, strict=True):
-        if isinstance(generator, torch.Generator):
-            generator.set_state(torch.from_numpy(state.copy()))
-        elif isinstance(generator, numpy.random.Generator):
-            generator.bit_generator.state = state
-        else:
-            (getattr(generator, "setstate", None) or generator.set_state)(state)
+def _equal(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, dict):
+        return all(_equal(value, theirs[key]) for key, value in ours.items())
+    return numpy.array_equal(ours, theirs) if isinstance(ours, numpy.ndarray) else ours == theirs
+
+
+def state_of(generator: Any) -> Any:
+    """The state of any of the `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return (getattr(generator, "getstate", None) or generator.get_state)()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state.copy()))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (getattr(generator, "setstate", None) or generator.set_state)(state)
