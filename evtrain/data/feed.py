@@ -113,15 +113,18 @@ class Feed:
     def look_ahead(self, count: int) -> Any:
         """After `peek(count)`, the batch that follows, if reading it now cannot change it.
 
-        Otherwise None. The feed behaves as if it had not looked.
+        That takes workers, whose batches no handler can reach. Otherwise it is None.
+        The feed behaves as if it had not looked.
         """
         source = self.source
         if self._batches is None or self._drained or len(self._ahead) != count:
             return None
-        if type(source.data) is list or type(source.data) is tuple:
-            index = self.position + count * source.stride + source.first
-            return source.data[index] if index < len(source.data) else None
-        if not self._early and not source.refills and source.can_read_ahead(1):
+        if (
+            not self._early
+            and source.has_workers
+            and not source.refills
+            and source.can_read_ahead(1)
+        ):
             self._reading = True
             try:
                 self._early.append(next(self._batches, _END))

@@ -1,12 +1,10 @@
 """Moving batches to the device, and numbers back, without making the device wait."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evtrain import torch_internals
 from evtrain.data.batches import map_tensors
 
 
@@ -26,8 +24,8 @@ class Transfer:
         self._device = device
         self.needed = device.type != "cpu"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        # By the id of a host tensor: its copy, and a test of whether that is still true to it.
-        self._ahead: dict[int, tuple[Tensor, Callable[[], bool]]] = {}
+        # By the id of a host tensor: its copy, and itself, so that the id is not reused.
+        self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, batch: Any) -> Any:
         if not self.needed:
@@ -42,7 +40,7 @@ class Transfer:
 
         def start(tensor: Tensor) -> Tensor:
             if _is_plain(tensor):
-                self._ahead[id(tensor)] = (self.copy(tensor), _watch(tensor))
+                self._ahead[id(tensor)] = self.copy(tensor), tensor
             return tensor
 
         self.forget()
@@ -51,6 +49,11 @@ class Transfer:
     def forget(self) -> None:
         """Drop what was copied ahead."""
         self._ahead.clear()
+
+    def wait(self) -> None:
+        """Wait for the copies alone, before the host writes over what they read."""
+        if self._stream is not None:
+            self._stream.synchronize()
 
     def copy(self, tensor: Tensor) -> Tensor:
         """Start copying one tensor."""
@@ -66,7 +69,7 @@ class Transfer:
 
     def _take(self, tensor: Tensor) -> Tensor:
         ahead = self._ahead.pop(id(tensor), None)
-        return ahead[0] if ahead is not None and ahead[1]() else self.copy(tensor)
+        return self.copy(tensor) if ahead is None else ahead[0]
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -79,13 +82,6 @@ def _staged(tensor: Tensor) -> Tensor:
     if tensor.is_pinned():
         return tensor
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
-def _watch(tensor: Tensor) -> Callable[[], bool]:
-    """A test that the tensor is unchanged. A few entries cover writes that skip its counter."""
-    grid = tuple(slice(None, None, max(length // 4, 1)) for length in tensor.shape)
-    version, entries = torch_internals.version(tensor), tensor[grid].clone()
-    return lambda: torch_internals.version(tensor) == version and tensor[grid].equal(entries)
 
 
 class Readback:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from evtrain.data.holding import may_refill, snapshot
 from evtrain.errors import ConfigError
 from evtrain.loop.metrics import describe
 
@@ -68,7 +69,7 @@ def _check_optimizer(optimizer: Optimizer, names: dict[int, str], seen: set[int]
 def micro_batches(given: Any) -> list[Any]:
     """The argument of `train_step`, unless it is a single batch, such as a loader's [x, y]."""
     if isinstance(given, Iterable) and not isinstance(given, Tensor | Mapping):
-        batches = list(given)
+        batches = list(map(snapshot, given) if may_refill(given) else given)
         kinds = {(part.dtype, part.ndim) for part in batches if isinstance(part, Tensor)}
         if len(kinds) <= (0 if isinstance(given, tuple) else 1):
             return batches

@@ -88,6 +88,8 @@ class TrainingData:
         look_ahead = transfer.needed and agenda_of(trainer.bus).fetch_is_plain
         if transfer.needed and not look_ahead:  # a new wrapper may change what was copied ahead
             transfer.forget()
+        if feed.source.refills:
+            transfer.wait()
         return fetch(trainer, feed, trainer.accumulate, True, look_ahead)
 
     def state_dict(self) -> dict[str, Any] | None:

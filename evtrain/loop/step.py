@@ -84,6 +84,9 @@ class Step:
             self._undo()
             raise
         self._count(advance)
+        # Or two windows would be alive while the next is fetched. The event keeps its own list.
+        self._batches: list[object] = []
+        window.batches, window.fillers = [], ()
         self._interrupts.release()
         plan.emit[signals.post_step](event)
         reporter.meter.samples = {}

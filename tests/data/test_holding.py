@@ -1,15 +1,17 @@
 """A window holds several batches at once, which the data was not written to expect."""
 
 import types
+import weakref
 
 import numpy
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from evtrain import per_rank, split
+from evtrain import Trainer, per_rank, split
+from evtrain_plugins import Checkpoint
 from tests.data.test_sharing import Numbers, batches_seen
-from tests.helpers import line_loss, line_trainer, record, run_python
+from tests.helpers import Line, line_loss, line_trainer, record, run_python
 
 
 class Refilling:
@@ -87,6 +89,28 @@ def test_batches_that_nothing_can_overwrite_are_not_copied():
     trainer.fit(DataLoader(numpy.ones((2, 1), "float32"), num_workers=1))
     assert seen[0][0] is made[0]
     assert seen[1][0].is_shared()
+
+
+def test_train_step_on_a_stream_that_refills_its_batch():
+    trainer = line_trainer()
+    seen = record(trainer, "pre_backward", lambda event: event.batch.item())
+    trainer.train_step(Refilling())
+    assert seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_window_is_freed_before_the_next_is_read(tmp_path):
+    def stream():
+        for _ in range(9):
+            alive.append(sum(batch() is not None for batch in trained))
+            yield torch.ones(1, 1)
+
+    alive, trained, model = [], [], Line()
+    optimizer = torch.optim.SGD(model.parameters())
+    trainer = Trainer(model, line_loss, optimizer, accumulate=3, packs=[Checkpoint(tmp_path)])
+    trainer.on("pre_step", lambda event: trained.extend(map(weakref.ref, event.batches)))
+    trainer.fit(per_rank(stream()))
+    assert (len(trained), alive) == (9, [0] * 9)
 
 
 def test_a_long_window_from_workers_keeps_few_files_open():

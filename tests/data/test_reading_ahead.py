@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler
 
 import evtrain
-from evtrain import split
 from evtrain.data.transfer import Transfer
 from evtrain.distributed.randomness import seed_all
 from evtrain_plugins import Checkpoint
@@ -55,11 +54,11 @@ class Lazy(Sampler):
 
 
 @pytest.mark.ranks(1, 2)
-@pytest.mark.parametrize("kind", ["list", "workers", "shuffled"])
+@pytest.mark.parametrize("kind", ["in order", "shuffled"])
 def test_it_is_copied_once_and_before_the_window_ends(kind, world_size):
     data = numbered(4 * world_size, num_workers=1, shuffle=kind == "shuffled")
     trainer, log = copying(line_trainer)
-    trainer.fit(split(list(data)) if kind == "list" else data)
+    trainer.fit(data)
     assert copied_ahead(log) == [True] * 3
 
 
@@ -67,13 +66,14 @@ def test_it_is_copied_once_and_before_the_window_ends(kind, world_size):
     "data",
     [
         lambda: numbered(4),
+        lambda: list(numbered(4)),
         lambda: numbered(4, num_workers=1, sampler=Lazy()),
         lambda: numbered(
             4, num_workers=1, sampler=RandomSampler(range(4), True, generator=torch.Generator())
         ),
         lambda: (rows(n) for n in range(4)),
     ],
-    ids=["no workers", "a sampler of the user's", "draws as it goes", "a stream"],
+    ids=["no workers", "a list", "a sampler of the user's", "draws as it goes", "a stream"],
 )
 def test_data_that_a_handler_could_sway_is_not_read_early(data):
     trainer, log = copying(line_trainer)
@@ -81,26 +81,17 @@ def test_data_that_a_handler_could_sway_is_not_read_early(data):
     assert copied_ahead(log) == [False] * 3
 
 
-@pytest.mark.parametrize("how", ["in place", "data", "numpy", "replaced", "pre_step", "fetch"])
-def test_a_batch_that_changes_after_its_copy_is_trained_on_as_it_is(how):
-    def change(event):
-        if how == "replaced":
-            data[1] = rows(7)
-        elif how == "numpy":
-            data[1].numpy()[:] = 7
-        else:
-            (data[1].data if how == "data" else data[1]).fill_(7)
+@pytest.mark.parametrize("where", ["pre_step", "step", "fetch"])
+def test_a_batch_that_is_changed_after_its_copy_is_trained_on_as_it_is(where):
+    def change(event, proceed=lambda: None):
+        (proceed() if where == "fetch" else event.batches)[0].numpy()[:] = 7
+        return None if where == "fetch" else proceed()
 
-    data = [rows(1), rows(2)]
     trainer, _ = copying(line_trainer)
-    if how == "pre_step":
-        trainer.on("pre_step", lambda event: event.batches[0].data.fill_(7), once=2)
-    elif how == "fetch":
-        trainer.wrap("fetch", lambda event, proceed: [b.data.fill_(7) for b in proceed()], once=2)
-    else:
-        trainer.on("post_step", change, once=1)
-    trainer.fit(data)
-    assert trainer.model.w.item() == -8
+    trainer.on("post_step", lambda event: verb(where, change), once=1)
+    verb = trainer.on if where == "pre_step" else trainer.wrap
+    trainer.fit(numbered(2, num_workers=1))
+    assert trainer.model.w.item() == -7
 
 
 class Augmented(Dataset):
