@@ -8,6 +8,7 @@ from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
 from evtrain.parallel.layout import Shard, own_name
+from evtrain.parallel.meta import on_meta
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
 from evtrain.parallel.placement import place
 from evtrain.parallel.sharded import Objective, ShardedLayout
@@ -23,6 +24,7 @@ __all__ = [
     "ShardedLayout",
     "ShardingPack",
     "find_blocks",
+    "on_meta",
     "own_name",
     "place",
     "require_divisible",

@@ -5,6 +5,7 @@ import dataclasses
 import faulthandler
 import inspect
 import itertools
+import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -56,7 +57,7 @@ def check_pack(
     Args:
         factory: Makes the pack anew. If it needs an argument, it gets the run's own folder.
         beside: Makes the packs to run it with. By default: clipping, a penalty and a veto.
-        ranks: How many to launch. 1 leaves that check out.
+        ranks: How many to launch. 1 leaves that check out. With fewer GPUs, they share them.
         steps: The length of each run.
         model: Makes the model, for a pack that needs its own. `loss` and `data` go with it.
         ignore: Names of metrics and keys of state that may differ, such as times.
@@ -154,6 +155,12 @@ class _Check:
 
     def _train_on_a_rank(self) -> Outcome:
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
+        if 0 < (gpus := torch.cuda.device_count()) < self.window:
+            # NCCL lets ranks share a GPU if it takes them for different machines.
+            rank = int(os.environ["RANK"])
+            os.environ.update(
+                LOCAL_RANK=str(rank % gpus), NCCL_HOSTID=f"evtrain-{rank}", NCCL_IB_DISABLE="1"
+            )
         return self._train("ranks", accumulate=1)
 
     def _train(

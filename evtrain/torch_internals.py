@@ -148,3 +148,17 @@ def forget_persistent_workers(loader: Any) -> None:
 def remove_ddp_hooks(module: nn.parallel.DistributedDataParallel) -> None:
     """Otherwise they stay on the parameters until the module is collected."""
     module._remove_autograd_hooks()
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view of another tensor."""
+    return tensor._base is not None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def fsdp_gathering_stream(root: Any) -> Any:
+    """Where `fully_shard` reads the shards. It waits for writes only as a forward pass begins."""
+    return root._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -35,6 +38,27 @@ def ours(folder):
 
 def test_our_packs_pass():
     check_pack(ours, ignore=["elapsed", "began"])
+
+
+@pytest.mark.parametrize(("gpus", "devices"), [(1, "000"), (2, "010"), (3, "012")])
+def test_ranks_share_the_gpus_if_there_are_too_few(gpus, devices):
+    def launch(work, processes):
+        for rank in map(str, range(processes)):
+            with (
+                mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, NCCL_HOSTID=""),
+                mock.patch("torch.cuda.device_count", return_value=gpus),
+                mock.patch("evtrain.testing.faulthandler"),
+                mock.patch("evtrain.testing._Check._train"),
+            ):
+                work()
+                seen.append((os.environ["NCCL_HOSTID"], os.environ["LOCAL_RANK"]))
+        raise InterruptedError
+
+    seen = []
+    with mock.patch("evtrain.testing.launch", launch), pytest.raises(InterruptedError):
+        check_pack(NonFinite, ranks=3, steps=3, beside=list)
+    assert "".join(device for _, device in seen) == devices
+    assert len({host for host, _ in seen}) == (1 if gpus == 3 else 3)
 
 
 def scores():

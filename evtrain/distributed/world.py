@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import socket
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, TypeVar, cast
@@ -39,10 +40,13 @@ class World:
         # True while this rank runs a filler batch, which the others must not see.
         self.filling = False
         self._control: Any = None
+        # Ranks that NCCL would find on one GPU.
+        self._sharing: list[int] = []
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
             self._control = dist.new_group(backend="gloo")
+            self._sharing = self._ranks_on_one_gpu()
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={self.device})"
@@ -70,6 +74,12 @@ class World:
             raise ConfigError(
                 f"A sharding pack runs on this rank's own device, {self.device}, not on {device}. "
                 "Leave device= out, and choose GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        if device.type != "cpu" and self._sharing:
+            raise ConfigError(
+                f"Ranks {self._sharing} are on the same GPU, which NCCL does not allow. Start one "
+                'process for each GPU, or set CUDA_VISIBLE_DEVICES="" to train on the CPU. To '
+                "share a GPU in a test, give each process its own NCCL_HOSTID."
             )
 
     def exchange(self, purpose: str, value: T) -> list[T]:
@@ -169,7 +179,20 @@ class World:
 
     def group_for(self, tensor: Tensor) -> Any:
         """The process group that can carry this tensor, for calls to `torch.distributed`."""
+        if self._sharing:
+            self.require_own(tensor.device)
         return self._control if tensor.is_cpu else None
+
+    def _ranks_on_one_gpu(self) -> list[int]:
+        """By UUID, since under a scheduler each task may see its own GPU as number 0."""
+        if self.device.type != "cuda" or "nccl" not in dist.get_backend_config():
+            return []
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+        own = host, str(torch.cuda.get_device_properties(self.device).uuid)
+        ranks: dict[object, list[int]] = {}
+        for rank, gpu in enumerate(self.exchange("finding the GPUs", own)):
+            ranks.setdefault(gpu, []).append(rank)
+        return next((same for same in ranks.values() if len(same) > 1), [])
 
     def _exchange(self, message: bytes) -> list[Any]:
         slots = self._gather_bytes(len(message).to_bytes(_LENGTH_BYTES) + message, _SLOT_BYTES)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from evtrain.errors import ConfigError
 from evtrain.loop.metrics import describe
+from evtrain.parallel.drift import renormalises
 
 
 def check_model(model: object) -> None:
@@ -25,12 +26,10 @@ def check_model(model: object) -> None:
 
 def check_shardable(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            continue
-        if module.max_norm is not None and module.weight.requires_grad:
+        if renormalises(module) and any(p.requires_grad for p in module.parameters()):
             raise ConfigError(
-                f"{name or 'The model'} has max_norm, so its forward pass changes its weight, "
-                "which no sharding pack can follow. Limit the norm of its output instead."
+                f"{name or 'The model'} has max_norm, so each rank would change the rows that it "
+                "reads, and the ranks would drift apart. Limit the norm of its output instead."
             )
 
 

@@ -17,10 +17,11 @@ def find_blocks(
     """The modules of those classes, or that pass that test, with inner ones first.
 
     By default, the outermost modules that stand in a list beside others of their class. With
-    `untied`, a block that shares a parameter with anything outside itself is left out.
+    `untied`, which is for sharding, a block that shares a parameter with anything outside itself is
+    left out. So by default is a single layer outside a Sequential, which may only hold a weight.
     """
     if selector is None:
-        blocks = list(dict.fromkeys(_repeated(model)))
+        blocks = list(dict.fromkeys(_repeated(model, untied, set())))
     else:
         matches = _as_test(selector)
         blocks = [m for m in dict.fromkeys(_inner_first(model)) if m is not model and matches(m)]
@@ -49,20 +50,20 @@ def _inner_first(module: nn.Module) -> Iterator[nn.Module]:
     yield module
 
 
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+def _repeated(module: nn.Module, sharding: bool, declared: set[str]) -> Iterator[nn.Module]:
+    # A transformers model names its layers' classes, which may each occur only once.
+    declared = {*declared, *(getattr(module, "_no_split_modules", None) or ())}
     is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     kinds = Counter(map(type, module.children()))
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward
-        if (
-            is_list
-            and is_called
-            and kinds[type(child)] > 1
-            and any(True for _ in child.parameters())
-        ):
+        if sharding and not isinstance(module, nn.Sequential):
+            is_called = is_called and any(True for _ in child.children())
+        is_repeated = kinds[type(child)] > 1 or type(child).__name__ in declared
+        if is_list and is_called and is_repeated and any(True for _ in child.parameters()):
             yield child
         else:
-            yield from _repeated(child)
+            yield from _repeated(child, sharding, declared)
 
 
 def _without_ties(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:

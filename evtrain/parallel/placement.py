@@ -1,9 +1,11 @@
 """Bringing a model onto the device one block at a time, from the CPU or the meta device."""
 
+import inspect
 import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,12 +16,16 @@ from evtrain import torch_internals
 from evtrain.distributed.randomness import random_state_kept, seed_all
 from evtrain.errors import ConfigError
 from evtrain.parallel.blocks import find_blocks
+from evtrain.parallel.drift import checksum
 from evtrain.parallel.layout import ModelOwner
+from evtrain.parallel.meta import NotingWrites, Write, count_writes, take_writes
 
 _REMEDY = (
     "Set it in the module's reset_parameters(), replace the initialize stage, or add "
     "Pretrained(path) to load it."
 )
+# By a tensor's id: how often it had been written when `reset_module` last wrote it.
+_reset_at: dict[int, int] = {}
 
 
 def place(
@@ -32,11 +38,12 @@ def place(
     """
     model, world, mesh = trainer.model, trainer.world, trainer.mesh
     names = {module: name for name, module in model.named_modules()}
-    is_meta = world.any(any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())))
+    built = {id(t): take_writes(t) for t in (*model.parameters(), *model.buffers()) if t.is_meta}
+    is_meta = world.any(built)
     seed = world.broadcast(int(torch.randint(2**31, (), device="cpu"))) if is_meta else 0
 
     def bring(modules: list[nn.Module]) -> None:
-        _make_real(trainer, {names[module]: module for module in modules}, seed)
+        _make_real(trainer, {names[module]: module for module in modules}, seed, built)
         if broadcast and mesh.data_size > 1:
             own = (p for module in modules for p in module.parameters(recurse=False))
             for parameter in dict.fromkeys(own):
@@ -60,17 +67,39 @@ def place(
 
 
 def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
-    """Initialise one of the model's modules: by its own reset, then by a transformers model's."""
+    """Initialise a module of the model: by its own reset, a transformers model's, and peft's."""
+    tensors = [*module.parameters(), *module.buffers()]
+    before = [count_writes(tensor) for tensor in tensors]
+    path = name.split(".") if name else []
+    above: list[Any] = [model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1)]
     for method in torch_internals.RESET_METHODS:
         if hasattr(module, method):
             getattr(module, method)()
             break
-    path = name.split(".") if name else []
-    for depth in range(len(path), -1, -1):
-        ancestor: Any = model.get_submodule(".".join(path[:depth]))
+    for ancestor in above:
         if hasattr(ancestor, "_init_weights"):
             ancestor._init_weights(module)
-            return
+            break
+    if hasattr(module, "reset_lora_parameters"):
+        _reset_lora(
+            module, name, next((a.peft_config for a in above if hasattr(a, "peft_config")), {})
+        )
+    for tensor, count in zip(tensors, before, strict=True):
+        if count_writes(tensor) != count:
+            _reset_at[id(tensor)] = count_writes(tensor)
+
+
+def _reset_lora(layer: Any, name: str, configs: dict[str, Any]) -> None:
+    if "init_lora_weights" not in inspect.signature(layer.reset_lora_parameters).parameters:
+        return
+    for adapter in (adapter for adapter in configs if adapter in layer.r):
+        way = configs[adapter].init_lora_weights
+        if way not in (True, False, "gaussian"):
+            raise ConfigError(
+                f"{name} has init_lora_weights={way!r}, which cannot run on a model from the meta "
+                'device. Use True or "gaussian", or build the model on the CPU.'
+            )
+        layer.reset_lora_parameters(adapter, way)
 
 
 def _unplaced(module: nn.Module, done: set[nn.Module]) -> Iterator[nn.Module]:
@@ -112,7 +141,10 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
         torch_internals.convert_own_tensors(module, lambda tensor: tensor.to(device))
 
 
-def _make_real(trainer: ModelOwner, modules: dict[str, nn.Module], seed: int) -> None:
+def _make_real(
+    trainer: ModelOwner, modules: dict[str, nn.Module], seed: int, built: dict[int, list[Write]]
+) -> None:
+    """`built` has, by a meta tensor's id, what its constructors wrote into it."""
     # Found first, since a tied weight stops being meta when its first module is done.
     empty = {
         _join(name, key): module for name, module in modules.items() for key in _meta_names(module)
@@ -131,19 +163,56 @@ def _make_real(trainer: ModelOwner, modules: dict[str, nn.Module], seed: int) ->
     def tensor_at(path: str) -> Tensor:
         return _own_tensors(empty[path])[path.rpartition(".")[2]]
 
+    @contextmanager
+    def seeded(name: str) -> Iterator[None]:
+        with random_state_kept(trainer.device), torch.no_grad():
+            # A seed for each name, so that the blocks' order cannot change the weights.
+            seed_all(zlib.crc32(name.encode(), seed), trainer.device)
+            yield
+
+    _reset_at.clear()
     for name, module in modules.items():
         if inside[name]:
-            with random_state_kept(trainer.device), torch.no_grad():
-                # A seed for each module, so that the blocks' order cannot change the weights.
-                seed_all(zlib.crc32(name.encode(), seed), trainer.device)
-                tensors = {path: tensor_at(path) for path in inside[name]}
+            tensors = {path: tensor_at(path) for path in inside[name]}
+            with seeded(name), NotingWrites():
                 trainer.run("initialize", module=module, name=name, tensors=tensors)
-    for path in empty:
+    for path, module in empty.items():
         tensor = tensor_at(path)
-        if tensor.numel() and (tensor.isnan() | (tensor == _unset(tensor.dtype))).all():
+        writes, count = built.pop(id(tensor), []), count_writes(tensor)
+        # The constructors did more than the initialisers, and no handler has had the last word.
+        if len(writes) > count == _reset_at.get(id(tensor), 0):
+            if all(writes):
+                with seeded(path):
+                    for write in filter(None, writes):
+                        write(tensor)
+            elif len(writes) > count * _constructors_that_reset(module):
+                _refuse_unless_loaded(module, path, tensor)
+        if tensor.numel() and (tensor.isnan().any() or (tensor == _unset(tensor.dtype)).all()):
             raise ConfigError(
                 f"{path} was built on the meta device, and nothing gave it a value. {_REMEDY}"
             )
+
+
+def _constructors_that_reset(module: nn.Module) -> int:
+    """A subclass may call the reset again after its base class has."""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in type(module).__mro__)
+    return max(1, sum("reset_parameters" in code.co_names for code in codes if code))
+
+
+def _refuse_unless_loaded(module: nn.Module, path: str, tensor: Tensor) -> None:
+    """It waits for the module's first call, since a checkpoint may yet bring the right values."""
+    wrong = int(checksum(tensor))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def check(module: nn.Module, inputs: Any, output: Any) -> None:
+        if int(checksum(getattr(module, path.rpartition(".")[2]))) == wrong:
+            raise ConfigError(
+                f"A constructor changed {path} on the meta device, in a way that cannot be "
+                f"repeated. {_REMEDY} Inside FSDP().init_context(), calls to nn.init are kept."
+            )
+        handle.remove()
+
+    handle = module.register_forward_hook(check)
 
 
 def _join(module: str, key: str) -> str:

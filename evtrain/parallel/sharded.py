@@ -1,8 +1,9 @@
 """Norms, whole tensors and optimizer state, written once over a backend's shards."""
 
+import traceback
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.optim import Optimizer
 
 from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
+from evtrain.parallel.drift import Drift
+from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import Layout, ModelOwner, Shard
 from evtrain.parallel.optimizers import adopt_state, rebind
 from evtrain.parallel.usage import Usage
@@ -48,8 +51,10 @@ class ShardedLayout(Layout):
         self._followers: dict[int, dict[str, Tensor]] = {}
         self._calls: list[int] = []
         self._watches_calls = False
+        self._gathered_units: list[Gathered] = []
         self.assigned = {}
         super().__init__(trainer)
+        self.drift = Drift(self.model, self.world)
         # Parameters are about to be replaced, so state from earlier training is set aside.
         self._early_state = {
             (name, optimizer): optimizer.state.pop(self.parameters[name], {})
@@ -76,15 +81,56 @@ class ShardedLayout(Layout):
         self._followers[id(pieces)] = pieces
 
     def adopt_edits(self) -> None:
-        """Assigning `p.data` moves a parameter out of the memory that backend and shards use."""
         self.adopt_gradient_edits()
-        for name, home in self._homes.items():
-            parameter = self.parameters[name]
+        self.adopt_assignments(self._homes)
+
+    def adopt_assignments(self, names: Iterable[str]) -> None:
+        """Assigning `p.data` moves a parameter out of the memory that backend and shards use."""
+        for name in names:
+            parameter, home = self.parameters[name], self._homes[name]
             if not parameter.is_set_to(home) and _kind(parameter) == _kind(home):
                 parameter.data = home.copy_(parameter.detach().clone())
 
     def adopt_gradient_edits(self) -> None:
         """If optimizers step on copies of the model's gradients, take in what was changed."""
+
+    def keep_forward_edits(self, unit: nn.Module) -> Gathered:
+        """Call it just before a unit is sharded, so that its hooks run inside the backend's."""
+        taken = {name for inner in self._gathered_units for name in inner.slots}
+        names = {id(self.parameters[name]): name for name in self.names if name not in taken}
+        slots = {
+            names[id(parameter)]: (module, key)
+            for module in unit.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+            if id(parameter) in names
+        }
+        gathered = Gathered(unit, slots, lambda name: self._shards[name], self.drift)
+        self._gathered_units.append(gathered)
+        return gathered
+
+    def require_dtype(
+        self, backend: str | None, names: Iterable[str], allowed: Collection[torch.dtype]
+    ) -> None:
+        """Refuse these parameters unless all have the same dtype, and that one is `allowed`."""
+        for name in sorted(names, key=lambda name: self.parameters[name].is_complex()):
+            dtype = self.parameters[name].dtype
+            if dtype not in allowed:
+                remedy = "Convert it, add a Precision pack"
+                if dtype.is_complex:
+                    remedy = "Hold it as real pairs for torch.view_as_complex"
+                raise ConfigError(
+                    f"{name} is {dtype}, and {backend} needs {' or '.join(map(str, allowed))} "
+                    f"there. {remedy}, or use DDP()."
+                )
+            allowed = [dtype]
+
+    def layer_of(self, error: BaseException) -> tuple[str, nn.Module]:
+        """The innermost of the model's modules that was running when `error` was raised."""
+        named = {id(m): (name, m) for name, m in self.model.named_modules() if name}
+        found: tuple[str, nn.Module] = ("The model or the loss function", self.model)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            found = named.get(id(frame.f_locals.get("self")), found)
+        return found
 
     def watch_calls(self, units: Sequence[nn.Module]) -> None:
         """These modules gather their parameters when called, so all ranks must call them alike."""
@@ -161,7 +207,15 @@ class ShardedLayout(Layout):
         """The parameters that got a gradient in this window, on any rank."""
         assert self._usage is not None
         self.used = self._usage.used(self.lockstep, self.stray_gradient)
+        self.compare_weights()
         return self.used
+
+    def compare_weights(self) -> None:
+        """A backend that gathers has shown each weight to `drift` while it was whole."""
+        if self.drift.windows_left and not self._watches_calls:
+            for name in self.names:
+                self.drift.note(name, self.parameters[name])
+        self.drift.check()
 
     def finish_gradients(self) -> None:
         self.agree_usage()
@@ -220,6 +274,7 @@ class ShardedLayout(Layout):
         for shard in self._held:
             shard.held.grad = None  # type: ignore[union-attr]
         self.stray_gradient = False
+        self.drift.clear()
         if self._usage is not None:
             self._usage.clear()
 

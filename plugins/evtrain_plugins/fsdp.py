@@ -1,6 +1,7 @@
 """Fully sharded data parallelism, on torch's `fully_shard`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,22 @@ from evtrain.sharding import (
     ShardedLayout,
     ShardingPack,
     find_blocks,
+    on_meta,
     place,
     require_runnable,
     take_over,
 )
-from evtrain.torch_internals import has_gradient_hooks, local
+from evtrain.torch_internals import fsdp_gathering_stream, has_gradient_hooks, local
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_REMEDY = "choose other units with FSDP(blocks=...), or use DDP()."
+# By the words in torch's error.
+_FAULTS = {
+    "DTensor": "uses a parameter outside its block's forward pass, where FSDP holds only a shard "
+    f"of it. Call the block itself, {_REMEDY}",
+    "RegisterPostBackward": "changes a block's input in place, which FSDP cannot differentiate. "
+    f"Work on a copy, as with inplace=False, {_REMEDY}",
+}
 
 
 class FSDP(ShardingPack):
@@ -57,9 +69,9 @@ class FSDP(ShardingPack):
     def declarations(self) -> list[object]:
         return [Sharding("FSDP")]
 
-    def init_context(self) -> torch.device:
+    def init_context(self) -> AbstractContextManager[None]:
         """Modules built inside take no memory until they are initialised, block by block."""
-        return torch.device("meta")
+        return on_meta()
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.world.size % (self.shard_size or 1):
@@ -134,6 +146,11 @@ class FSDPLayout(ShardedLayout):
                     parameter.data = parameter.data.reshape(1)
                 elif not parameter.is_contiguous():
                     parameter.data = parameter.data.contiguous()
+                if not parameter.numel():  # it has nothing to learn, and reducing it would fail
+                    parameter.requires_grad_(False)
+            slots = self.keep_forward_edits(self.root if unit is self.model else unit).slots
+            trained = [name for name in slots if self.parameters[name].requires_grad]
+            self.require_dtype("FSDP", trained, _FLOATS)
             if unit is self.model:
                 fully_shard(self.root, **options)
             else:
@@ -163,30 +180,48 @@ class FSDPLayout(ShardedLayout):
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         self._awaiting_backward |= torch.is_grad_enabled()
+        # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
+        self._keep_whole([self.root], True)
         try:
             return self.checked(self.root(partial(fn, self.model, batch)))
         except RuntimeError as error:
-            if "DTensor" in str(error):
-                error.add_note(
-                    "Under FSDP, a block's parameters are whole only inside its forward."
-                )
+            for words, fault in _FAULTS.items():
+                if words in str(error):
+                    raise ConfigError(f"{self.layer_of(error)[0]} {fault}") from error
             raise
         finally:
+            self._keep_whole([self.root], False)
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.
                 self.publish()
 
     def backward(self, run: Callable[[], Any]) -> None:
         """Under reentrant checkpointing, torch leaves a block's second call unreduced."""
+        for unit in self._gathered_units:
+            if unit.is_in_model():  # so handlers could change it since the forward pass
+                unit.write_back()
+        computing = torch.get_device_module(self.device).current_stream()
+        fsdp_gathering_stream(self.root).wait_stream(computing)
         recomputed: set[Tensor] = set()
         self._recomputed = recomputed
+        needed: list[Any] = [unit.module for unit in self._gathered_units if unit.in_new_graph]
+        for module in needed:
+            module.unshard()
+        self._keep_whole(needed, True)
         try:
             run()
         finally:
             self._recomputed = None
-        if any(parameter.grad is not None for parameter in recomputed):
+            self._keep_whole(needed, False)
+            for unit in self._gathered_units:
+                unit.in_new_graph = False
+        if needed or any(parameter.grad is not None for parameter in recomputed):
             # Any backward pass through the root ends by reducing what is left in every block.
             self.root(torch.zeros((), device=self.device, requires_grad=True).clone).backward()
+
+    def _keep_whole(self, units: list[Any], keep: bool) -> None:
+        for unit in units:
+            unit.set_reshard_after_backward(not keep, recurse=False)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_recomputation(self, block: nn.Module, inputs: Any) -> None:

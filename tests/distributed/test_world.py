@@ -1,8 +1,14 @@
+import contextlib
+import os
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
 import evtrain
 from evtrain import ConfigError
+from evtrain.distributed.world import World
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.device
@@ -46,6 +52,36 @@ def test_ranks_in_different_calls_are_told_so():
     world = evtrain.world()
     with pytest.raises(ConfigError, match=r"rank 0 is in barrier\(\), and rank 1 is in any\(\)"):
         world.any(True) if world.rank else world.barrier()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("case", ["shared", "one each", "own host ids", "gloo"])
+def test_two_ranks_on_one_gpu_are_refused_where_nccl_would_fail(case):
+    rank, gpu = evtrain.world().rank, torch.device("cuda", 0)
+    answers = {
+        "torch.accelerator.current_accelerator": torch.device("cuda"),
+        "torch.accelerator.device_count": 1,
+        "torch.accelerator.current_device_index": 0,
+        "torch.cuda.get_device_properties": SimpleNamespace(uuid=rank * (case == "one each")),
+        "torch.distributed.get_backend_config": "cuda:gloo" if case == "gloo" else "cuda:nccl",
+    }
+    host = f"host-{rank}" if case == "own host ids" else ""
+    with contextlib.ExitStack() as mocks:
+        mocks.enter_context(mock.patch.dict(os.environ, NCCL_HOSTID=host))
+        for name, answer in answers.items():
+            mocks.enter_context(mock.patch(name, return_value=answer))
+        mocks.enter_context(
+            mock.patch("torch.distributed.new_group", return_value=evtrain.world()._control)
+        )
+        world = World()
+    assert world.device == gpu
+    world.require_own(torch.device("cpu"))
+    assert world.reduce(torch.ones(1)).item() == 2
+    if case == "shared":
+        with pytest.raises(ConfigError, match=r"Ranks \[0, 1\] are on the same GPU"):
+            world.require_own(gpu)
+    else:
+        world.require_own(gpu)
 
 
 def test_half_a_launch_environment_is_explained():

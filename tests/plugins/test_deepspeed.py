@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from evtrain import ConfigError, Trainer, split
-from evtrain_plugins import ClipNorm, ClipValue, DeepSpeed
+from evtrain_plugins import ClipNorm, ClipValue, DeepSpeed, Precision
 from tests.helpers import (
     Net,
     adam,
@@ -108,6 +108,76 @@ def test_in_fp16_the_engine_scales_the_loss_and_the_trainer_judges(stage, packs)
     assert_same({k: v.float() for k, v in trainer.full_state_dict().items()}, expected, 1e-3)
 
 
+@pytest.mark.device
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_16_true_scales_no_loss(stage):
+    config = {"fp16": AUTOMATIC["fp16"]} if stage == 2 else None
+    with fp16_allowed():
+        trainer = quiet(Net(), packs=[DeepSpeed(stage, config), ClipNorm(0.3), "16-true"])
+        trainer.fit(loader(24))
+    assert (trainer.state.updates, trainer.layout.engine.optimizer.loss_scale) == (4, 1)
+    expected = plain_loop(Net(), loader(24), window=2, edit=clip_norm(0.3))
+    assert_same({k: v.float() for k, v in trainer.full_state_dict().items()}, expected, 1e-3)
+
+
+@pytest.mark.device
+@pytest.mark.ranks(2)
+def test_the_engines_scale_moves_as_precision_says():
+    def scales(*packs):
+        precision = Precision("16-mixed", initial_scale=100, growth_interval=2)
+        trainer = quiet(Net(), packs=[*packs, precision])
+        seen = record(trainer, "post_step", lambda event: precision.loss_scale.value())
+        trainer.fit(split(batches))
+        return seen
+
+    batches = list(loader(42))
+    batches[6][1] *= 1e4
+    with fp16_allowed():
+        engines = scales(DeepSpeed(2, {"fp16": {"enabled": True}}))
+        assert engines == scales() == [100, 200, 200, 100, 100, 200, 200]
+        for setting in ("initial_scale_power", "loss_scale_window", "loss_scale"):
+            with pytest.raises(ConfigError, match=r"contradicts Precision\((initial|growth)"):
+                scales(DeepSpeed(2, {"fp16": {"enabled": True, setting: 8}}))
+        with pytest.raises(ConfigError, match="scales no loss"):
+            quiet(Net(), packs=[DeepSpeed(2, {"fp16": {"loss_scale": 8}}), "16-true"])
+
+
+@pytest.mark.ranks(2)
+def test_notes_and_features_that_are_off_do_no_harm():
+    config = {
+        "_comment": "for two GPUs",
+        "zero_optimization": {"stage": 2, "//": "no offload"},
+        "compile": {"deepcompile": False},
+        "comms_config": {"enabled": True},
+        "elasticity": {"enabled": False, "min_gpus": 2},
+        "tensor_parallel": {"autotp_size": 1},
+    }
+    trainer = quiet(Net(), packs=[DeepSpeed(config=config)])
+    trainer.fit(loader(12))
+    assert_same(trainer, plain_loop(Net(), loader(12), window=2))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"optimizer": {"type": "Adam", "Params": {"lr": 1}}}, "'Params'. Did you mean 'params'"),
+        ({"optimizer": {"params": {"adam_w_mode": "false"}}}, "params.adam_w_mode = 'false'"),
+        ({"optimizer": {"params": {"lr": "1e-2"}}}, "optimizer.params.lr = '1e-2', which is text"),
+        ({"optimizer": {"params": {"betas": [0.9, "0.99"]}}}, "optimizer.params.betas"),
+        ({"scheduler": {"params": [1]}}, r"scheduler.params = \[1\]"),
+        ({"prescale_gradients": "False"}, "prescale_gradients = 'False'"),
+        ({"zero_optimization": {"cpu_offload": "false"}}, "cpu_offload = 'false'"),
+        ({"compile": {"deepcompile": True}}, "add the Compile pack"),
+        ({"pipeline": {"stages": 2}}, "Only data parallelism"),
+        ({"author": "me"}, "begin its name with an underscore"),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(config, message):
+    with pytest.raises(ConfigError, match=message):
+        DeepSpeed(config=config)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("config", "packs", "message"),
@@ -164,13 +234,14 @@ def test_replacing_a_stage_that_the_engine_owns_is_refused(stage, message):
         trainer.fit(loader())
 
 
-def test_a_file_as_people_save_it(tmp_path):
+def test_a_file_as_people_save_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / "config.json"
     text = json.dumps(AUTOMATIC, indent=2)
     commented = text.replace("{", "{ // a note", 1).replace('"auto"\n}', '"auto",\n}')
     for content, encoding, newline in [(text, "utf-8-sig", "\r\n"), (commented, "utf-8", "\n")]:
         path.write_text(content, encoding=encoding, newline=newline)
-        assert DeepSpeed(config=path).config.given == AUTOMATIC
+        assert DeepSpeed(config="~/config.json").config.given == AUTOMATIC
     for content, message in [
         (text.encode("utf-16"), "UTF-8"),
         (text[:-20].encode(), r"line \d+"),

@@ -1,5 +1,7 @@
 """Models that are never whole on a rank, and the blocks that they are divided into."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import save_model
@@ -99,6 +101,82 @@ def test_a_meta_tensor_that_nothing_initialises_is_refused():
         quiet(on_meta(build)).fit(loader())
 
 
+def with_a_constructors_own_values():
+    model = Net()
+    nn.init.zeros_(model.head.weight)
+    nn.init.trunc_normal_(model.first.weight, mean=5, std=0.1, a=4, b=6)
+    model.first.bias.data[:2] = 3
+    nn.init.constant_(model.blocks[0].inner.bias, 2)
+    model.blocks[1] = copy.deepcopy(model.blocks[0])
+    return model
+
+
+@pytest.mark.ranks(2)
+@each(["ddp", "fsdp", "zero3"])
+def test_what_a_constructor_writes_inside_the_init_context_is_kept(backend):
+    with FSDP().init_context():
+        model = with_a_constructors_own_values()
+    state = weights(quiet(model, packs=[pack(backend)]))
+    assert not state["head.weight"].any()
+    assert 4 < state["first.weight"].min() < state["first.weight"].max() < 6
+    assert (state["first.bias"] == 3).tolist() == [True] * 2 + [False] * 5
+    assert state["blocks.0.inner.bias"].tolist() == state["blocks.1.inner.bias"].tolist() == [2] * 7
+
+
+def test_it_is_kept_through_a_change_of_dtype():
+    with FSDP().init_context():
+        (model := Net()).head.bias.data.zero_()
+    assert not weights(quiet(model, packs=["bf16-true"]))["head.bias"].any()
+
+
+@pytest.mark.ranks(2)
+@each(["ddp", "fsdp", "zero3"])
+def test_a_write_that_was_not_noted_is_refused_unless_weights_are_loaded(backend, tmp_path):
+    def build():
+        nn.init.zeros_((model := Net()).blocks[1].inner.weight)
+        return model
+
+    with pytest.raises(ConfigError, match=r"constructor changed blocks\.1\.inner\.weight"):
+        quiet(on_meta(build), packs=[pack(backend)]).fit(loader())
+    quiet(Net()).save(tmp_path / "run")
+    if evtrain.world().rank == 0:
+        save_model(Net(), tmp_path / "model.safetensors")
+    evtrain.world().barrier()
+    loaded = quiet(on_meta(build), packs=[pack(backend)])
+    loaded.load(tmp_path / "run", weights_only=True)
+    for trainer in (loaded, quiet(on_meta(build), packs=[pack(backend), Pretrained(tmp_path)])):
+        trainer.fit(loader(6))
+        assert_same(trainer, plain_loop(Net(), loader(6), window=2))
+
+
+def test_a_constructor_may_reset_its_layer_again():
+    class Twice(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.reset_parameters()
+
+    trainer = quiet(on_meta(Twice))
+    trainer.fit(loader(3))
+    assert trainer.state.updates == 1
+
+
+@pytest.mark.ranks(2)
+@each(["fsdp"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_lora_adapter_starts_at_zero(backend, inside):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["inner", "head"]))
+
+    model = on_meta(lambda: adapt(Net())) if inside else adapt(on_meta())
+    trainer = quiet(model, packs=[pack(backend)])
+    nonzero = [bool(w.any()) for name, w in weights(trainer).items() if "lora_" in name]
+    assert nonzero == [True, False] * 3
+    trainer.fit(loader(6))
+    assert all(w.any() for w in weights(trainer).values())
+
+
 @pytest.mark.ranks(2)
 @each(["zero3"])
 def test_a_model_built_inside_zero_init_keeps_its_constructors_weights(backend):
@@ -129,3 +207,10 @@ def test_blocks_by_default_by_class_and_by_test():
 def test_lists_that_are_never_called_are_no_blocks():
     model = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
     assert find_blocks(model) == [block for pair in model for block in pair]
+
+
+def test_a_declared_layer_is_a_block_though_it_stands_alone():
+    model = nn.ModuleDict({"only": nn.Sequential(nn.ModuleList([Block(), Block()]))})
+    assert len(find_blocks(model)) == 2
+    model._no_split_modules = ["Sequential"]
+    assert find_blocks(model) == [model["only"]]

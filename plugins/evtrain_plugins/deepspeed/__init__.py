@@ -92,8 +92,9 @@ class DeepSpeed(Pack):
             self._open_ended = sections.add_scheduler(config, trainer)
         if config.stage:
             require_divisible(trainer, repr(self), flat=True)
-        if config.engine_dtype(self._dtypes) == torch.float16:
-            trainer.use(_EngineLossScale(self, trainer.claim(LossScale, self)))
+        if config.engine_dtype(self._dtypes) == torch.float16 and config.scales_loss:
+            declared = trainer.claim(LossScale, self)
+            trainer.use(_EngineLossScale(self, declared, config.agree_scaling(declared)))
 
     @wrap("convert")
     def convert_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
@@ -162,12 +163,16 @@ class DeepSpeed(Pack):
 
 
 class _EngineLossScale(Pack):
-    """In fp16 the engine scales the loss. The verdict stays the trainer's, before the step."""
+    """A config that enables fp16 has the engine scale the loss. The verdict stays the trainer's."""
 
     name = "DeepSpeedLossScale"
 
-    def __init__(self, owner: DeepSpeed, declared: LossScale | None) -> None:
-        self._owner = owner
+    def __init__(
+        self, owner: DeepSpeed, declared: LossScale | None, settings: dict[str, float]
+    ) -> None:
+        self._owner, self._settings = owner, settings
+        # DeepSpeed's window takes one update more than Precision's interval.
+        self._head_start = int("scale_window" in settings)
         self._scale = declared or LossScale()
         self._first: Any = None
         self._scalers: dict[str | None, Any] = {}
@@ -191,8 +196,9 @@ class _EngineLossScale(Pack):
         """The engine has one, so each phase gets a copy of it as it began."""
         self._first = self._first or self._owner.engine.optimizer.loss_scaler
         if phase not in self._scalers:
-            self._scalers[phase] = copy.copy(self._first)
-            self._scalers[phase].raise_error_at_min_scale = False  # another pack's choice
+            self._scalers[phase] = scaler = copy.copy(self._first)
+            scaler.raise_error_at_min_scale = False  # another pack's choice
+            vars(scaler).update(self._settings, last_overflow_iter=-1 - self._head_start)
         return self._scalers[phase]
 
     @wrap("micro_batch", fillers=True)
@@ -212,7 +218,14 @@ class _EngineLossScale(Pack):
     def back_off(self, event: StepEvent) -> None:
         if self._overflowed:
             self._overflowed = False
-            self._scaler(event.phase).update_scale(True)
+            scaler = self._scaler(event.phase)
+            scaler.update_scale(True)
+            scaler.last_overflow_iter -= self._head_start
+            self.show_scale(event)
+
+    @on("post_optimizer_step")
+    def show_scale(self, event: StepEvent | UpdateEvent) -> None:
+        self._scale.by_phase[event.phase] = self._scaler(event.phase).cur_scale
 
 
 zero0, zero1, zero2, zero3 = (partial(DeepSpeed, stage) for stage in range(4))

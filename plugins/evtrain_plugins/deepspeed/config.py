@@ -2,14 +2,15 @@
 
 import copy
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from evtrain import ConfigError, world
-from evtrain.concerns import Clipping, Dtypes
+from evtrain.concerns import Clipping, Dtypes, LossScale
 from evtrain.errors import require_count, unknown
 
 MOST_BYTES = 2**20
@@ -24,6 +25,21 @@ _SETTINGS = _SECTIONS | {
     *("communication_data_type", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
     *("wall_clock_breakdown", "memory_breakdown", "dump_state", "disable_allgather", "log_level"),
 }
+# They do nothing here: DeepSpeed does not read them, or only for its own data loader.
+_WITHOUT_EFFECT = {"comms_config", "dataloader_drop_last", "vocabulary_size", "autotuning"}
+# Harmless while they are off. Each has the setting that turns it on, and what to do then.
+_ALONE = "Only data parallelism is supported. Remove it."
+_GONE = "DeepSpeed no longer has it. Remove it."
+_FEATURES = {
+    "compile": ("deepcompile", "Turn it off, and add the Compile pack."),
+    "amp": ("enabled", "Turn it off, and add a Precision pack."),
+    "tensor_parallel": ("autotp_size", _ALONE),
+    **dict.fromkeys(["pipeline", "expert_parallel", "sequence_parallel_size"], ("enabled", _ALONE)),
+    **dict.fromkeys(["hybrid_engine", "data_efficiency"], ("enabled", "It is not supported.")),
+    **dict.fromkeys(["sparse_gradients", "elasticity", "nebula", "eigenvalue"], ("enabled", _GONE)),
+    **dict.fromkeys(["curriculum_learning", "progressive_layer_drop"], ("enabled", _GONE)),
+}
+_QUOTED = re.compile(r"\s*(true|false|yes|no|[-+]?[\d.]+(e[-+]?\d+)?)[\s,]*", re.IGNORECASE)
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # the least stage for each
 
@@ -36,15 +52,20 @@ class Config:
     ) -> None:
         is_file = isinstance(source, str | os.PathLike)
         self._title = f"The DeepSpeed config{f' {source}' if is_file else ''}"
-        given = self._read(Path(source)) if is_file else {} if source is None else source
+        given = (
+            self._read(Path(os.path.expanduser(source)))
+            if is_file
+            else {}
+            if source is None
+            else source
+        )
         if not isinstance(given, Mapping):
             raise ConfigError(f"{self} must be a JSON object, a dict, or the path of a JSON file.")
-        self.given: dict[str, Any] = copy.deepcopy(dict(given))
-        for key in ("sparse_gradients", "amp"):  # gone from DeepSpeed, and harmless when off
-            if self.given.get(key) in (False, {"enabled": False}):
-                del self.given[key]
+        self.given: dict[str, Any] = copy.deepcopy(_without(given, _is_comment))
         self._check_keys()
-        self.values = _without_auto(self.given)
+        self.values = _without(self.given, _is_auto)
+        for key in self.values.keys() - _SETTINGS:
+            del self.values[key]
         if "bfloat16" in self.values:
             self.values.setdefault("bf16", self.values.pop("bfloat16"))
         self._zero: dict[str, Any] = self.values.setdefault("zero_optimization", {})
@@ -75,6 +96,9 @@ class Config:
                 raise self.contradiction(f"{name}.enabled = true", pack)
             if declared is not None and switches[name] is False and declared.parameters == dtype:
                 raise self.contradiction(f"{name}.enabled = false", pack)
+        static = self.values.get("fp16", {}).get("loss_scale", 0)
+        if declared == Dtypes(torch.float16) and not enabled and static not in (0, 1):
+            raise self.contradiction(f"fp16.loss_scale = {static}", f"{pack}, which scales no loss")
         if self._switch("torch_autocast"):
             half = "bf16" if "b" in str(self.values["torch_autocast"].get("dtype")) else "fp16"
             if enabled or declared != Dtypes(autocast=_HALVES[half]):
@@ -92,6 +116,40 @@ class Config:
                 'Use stage 1, or write "auto" there and add a Precision pack.'
             )
         return dtypes.parameters if dtypes is not None and self.stage else torch.float32
+
+    @property
+    def scales_loss(self) -> bool:
+        """Where Precision("16-true") alone has chosen float16, the loss is not scaled."""
+        return bool(self._switch("fp16"))
+
+    def agree_scaling(self, declared: LossScale | None) -> dict[str, float]:
+        """Attributes for the engine's scaler, where the config leaves them to a Precision pack."""
+        if declared is None:
+            return {}
+        fp16, default = self.values["fp16"], LossScale()
+        static, power = float(fp16.get("loss_scale", 0)), fp16.get("initial_scale_power")
+        initial = static or (None if power is None else 2 ** int(power))
+        window = "none, as its scale is static" if static else fp16.get("loss_scale_window")
+        settings: dict[str, float] = {}
+        for attribute, name, configured, wanted, usual in [
+            ("cur_scale", "initial_scale", initial, declared.initial, default.initial),
+            (
+                "scale_window",
+                "growth_interval",
+                window,
+                declared.growth_interval,
+                default.growth_interval,
+            ),
+        ]:
+            if configured is None:
+                settings[attribute] = wanted
+            elif wanted not in (configured, usual):
+                raise self.contradiction(
+                    f"an fp16 {name} of {configured}", f"Precision({name}={wanted})"
+                )
+        if "hysteresis" not in fp16:
+            settings |= {"delayed_shift": 1, "cur_hysteresis": 1}
+        return settings
 
     def agree_clipping(self, declared: Clipping | None) -> Clipping | None:
         limit = self.values.get("gradient_clipping")
@@ -139,6 +197,8 @@ class Config:
         )
         for name, dtype in _HALVES.items():
             config.setdefault(name, {})["enabled"] = self.engine_dtype(dtypes) == dtype
+        if not self.scales_loss:
+            config["fp16"]["loss_scale"] = 1
         zero = config["zero_optimization"]
         zero["stage"] = self.stage
         # Both are for speed alone. The first reorders the master copy without saying so, and at
@@ -176,20 +236,51 @@ class Config:
     def _unique(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if key in found:
+            if key in found and not _is_comment(key, value):
                 raise ConfigError(f"{self} has {key!r} twice. Keep one.")
             found[key] = value
         return found
 
     def _check_keys(self) -> None:
         for key, value in self.given.items():
-            if key not in _SETTINGS:
-                remedy = "Only data parallelism is supported; remove anything else."
+            if key in _FEATURES:
+                switch, remedy = _FEATURES[key]
+                level = (
+                    value.get(switch, any(value) and key != "compile")
+                    if isinstance(value, Mapping)
+                    else value
+                )
+                if level is True or level not in (None, 0, 1):
+                    raise ConfigError(f"{self} turns on {key}. {remedy}")
+            elif key not in _SETTINGS and key not in _WITHOUT_EFFECT:
+                remedy = "Remove it if it is a note, or begin its name with an underscore."
                 raise unknown("setting in the DeepSpeed config", key, _SETTINGS, remedy)
             if key in _SECTIONS and not isinstance(value, Mapping):
                 raise ConfigError(f"{self} has {key} = {value!r}. Write it as a section: {{...}}.")
-        for key in self.given.get("zero_optimization", {}).keys() & {"zenflow", "reflow"}:
+            if key in _SETTINGS - _SECTIONS:
+                self._refuse_quoted(key, value)
+        zero = self.given.get("zero_optimization", {})
+        for key in zero.keys() & {"zenflow", "reflow"}:
             raise ConfigError(f"{self} has {key}, which takes the optimizer's place. Remove it.")
+        for key in zero.keys() & {"cpu_offload", "cpu_offload_param"}:
+            self._refuse_quoted(f"zero_optimization.{key}", zero[key])
+        for name in ("optimizer", "scheduler"):
+            section = self.given.get(name, {})
+            for key in section.keys() - {"type", "params", "legacy_fusion"}:
+                raise unknown(f"setting in the config's {name} section", key, ["type", "params"])
+            if not isinstance(params := section.get("params", {}), Mapping):
+                raise ConfigError(f"{self} has {name}.params = {params!r}. Write it as {{...}}.")
+            for key, value in params.items():
+                self._refuse_quoted(f"{name}.params.{key}", value)
+
+    def _refuse_quoted(self, key: str, value: Any) -> None:
+        """For the settings that DeepSpeed does not check, where any text would count as true."""
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, str) and _QUOTED.fullmatch(each):
+                raise ConfigError(
+                    f"{self} has {key} = {value!r}, which is text. Write a number, true or false, "
+                    "without quotes."
+                )
 
     def _agree_stage(self, stage: int | None) -> int:
         configured = self._zero.get("stage")
@@ -224,9 +315,17 @@ class Config:
             self._zero[key] = {**section, "device": device}
 
 
-def _without_auto(values: Mapping[str, Any]) -> dict[str, Any]:
+def _is_auto(key: str, value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _is_comment(key: str, value: object) -> bool:
+    return str(key).lower().startswith(("_", "//", "#", "$", "comment"))
+
+
+def _without(values: Mapping[str, Any], drop: Callable[[str, object], bool]) -> dict[str, Any]:
     return {
-        key: _without_auto(value) if isinstance(value, Mapping) else value
+        key: _without(value, drop) if isinstance(value, Mapping) else value
         for key, value in values.items()
-        if not (isinstance(value, str) and value == "auto")
+        if not drop(key, value)
     }

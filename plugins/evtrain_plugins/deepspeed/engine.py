@@ -1,4 +1,4 @@
-"""The adapter to a DeepSpeed engine: every use of its private parts is here or in `stages`.
+"""The adapter to a DeepSpeed engine: its private parts are used here, in `stages` and in `large`.
 
 The engine reduces gradients and spreads weights, around an idle optimizer. The user's optimizers
 step on each parameter's own run of the engine's flat master copy. So groups, step counts and
@@ -44,12 +44,12 @@ class EngineLayout(ShardedLayout):
         entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
         self._dtype = config.engine_dtype(dtypes)
-        trained = {self.parameters[name].dtype for name in self._trainable()}
-        if config.stage and trained != {self._dtype}:
-            raise ConfigError(
-                f"{name} trains parameters in {self._dtype}, and the model has {trained}. Add the "
-                "Precision pack that you mean."
-            )
+        allowed = [self._dtype] if config.stage else [torch.float32, torch.bfloat16, torch.half]
+        for each in sorted(self._trainable()):
+            self.require_dtype(name, [each], allowed)
+        for parameter in self.model.parameters():
+            if not parameter.is_contiguous():  # the engine sends and flattens them as they lie
+                parameter.data = parameter.data.contiguous()
         try:
             with library.loaded(self.device) as deepspeed:
                 self.place_model(trainer, deepspeed)
@@ -208,7 +208,9 @@ class EngineLayout(ShardedLayout):
             self._shown[name] = shown, piece
 
     def _trainable(self) -> set[str]:
-        return {name for name in self.assigned if self.parameters[name].requires_grad}
+        """The engine takes no empty parameter, which has nothing to learn anyway."""
+        named = ((name, self.parameters[name]) for name in self.assigned)
+        return {name for name, p in named if p.requires_grad and getattr(p, "ds_numel", p.numel())}
 
     def _start(self) -> dict[str, Shard]:
         # A parameter that was trained once stays a member, and so keeps its optimizer state.

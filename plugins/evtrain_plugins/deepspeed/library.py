@@ -29,6 +29,7 @@ def loaded(device: torch.device) -> Iterator[Any]:
             f"on {device.type}. Set DS_ACCELERATOR={device.type}."
         )
     # Without both of these it looks for MPI. It takes its device's index from LOCAL_RANK.
+    evtrain.world().require_own(device)
     evtrain.world().ensure_process_group()
     os.environ["LOCAL_RANK"] = str(
         evtrain.world().local_rank if device.index is None else device.index

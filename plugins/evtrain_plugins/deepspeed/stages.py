@@ -13,9 +13,9 @@ from torch import Tensor
 from evtrain import ConfigError, Layout, Trainer
 from evtrain.concerns import Dtypes
 from evtrain.sharding import Shard, find_blocks, place, take_over
-from evtrain.torch_internals import version
 from evtrain_plugins.deepspeed.config import Config
 from evtrain_plugins.deepspeed.engine import EngineLayout
+from evtrain_plugins.deepspeed.large import LargeParameters
 
 _NO_MODULE = -1
 
@@ -134,6 +134,7 @@ class PartitionedParameters(EngineLayout):
             )
         for unit in place(trainer, find_blocks(self.model, untied=True)):
             deepspeed.zero.Init(module=unit, config_dict_or_path=self._config, dtype=self._dtype)
+        self._large = LargeParameters(self, self._config["zero_optimization"])
 
     def locate(self) -> dict[str, Shard]:
         zero = self.engine.optimizer
@@ -154,7 +155,11 @@ class PartitionedParameters(EngineLayout):
         small = set(map(id, zero.persistent_parameters))
         named = {name: self.parameters[name] for name in self.names}
         self._small = [name for name, p in named.items() if id(p) in small]
-        self._versions = {name: version(p) for name, p in named.items() if id(p) not in small}
+        self._large.follow({name: shards[name] for name, p in named.items() if id(p) not in small})
+        # A module's own pre-hooks, such as weight_norm's, need its parameters too. The engine's
+        # hooks come in pairs, the first of which gathers, and the root's pair is the last.
+        for handle in zero.parameter_offload.forward_hooks[:-2:2]:
+            handle.hooks_dict_ref().move_to_end(handle.id, last=False)
         return shards
 
     def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
@@ -169,12 +174,23 @@ class PartitionedParameters(EngineLayout):
         return pairs
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        self._large.begin_forward()
         with self._small_parameters_kept():
-            return super().call(fn, batch)
+            output = super().call(fn, batch)
+        for name in self._small:
+            self.drift.note(name, self.parameters[name])
+        if not torch.is_grad_enabled():
+            self._large.end_forward()
+        return output
 
     def backward(self, loss: Tensor, retain_graph: bool) -> None:
+        self._large.end_forward()
+        gathering = self.engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
+        if gathering is not None:
+            gathering.wait_stream(torch.get_device_module(self.device).current_stream())
         with self._small_parameters_kept():
             super().backward(loss, retain_graph)
+        self._large.end_backward()
 
     def bind(self, shards: dict[str, Shard]) -> None:
         super().bind(shards)
@@ -182,14 +198,8 @@ class PartitionedParameters(EngineLayout):
 
     def adopt_edits(self) -> None:
         super().adopt_edits()
-        for name, before in self._versions.items():
-            parameter: Any = self.parameters[name]
-            if version(parameter) != before and parameter.ds_numel:
-                self._versions = {each: version(self.parameters[each]) for each in self._versions}
-                raise ConfigError(
-                    f"{name} was changed in place, but under {self.lockstep} it is empty between "
-                    "passes. Change trainer.layout.shards()[name].weight, and call publish()."
-                )
+        self._large.adopt_edits()
+        self._large.refuse_lost_edits()
 
     @contextmanager
     def _small_parameters_kept(self) -> Iterator[None]:
@@ -217,6 +227,7 @@ class PartitionedParameters(EngineLayout):
         zero.params_already_reduced = dict.fromkeys(zero.params_already_reduced, False)
         if self._mid_pass:
             EngineLayout.adopt_edits(self)
+            self._large.adopt_edits()
             zero._partition_all_parameters()
             self.unpublished = self.world.size > 1  # other ranks may be gone
             if not self.unpublished:

@@ -1,7 +1,7 @@
 """fairscale's FullyShardedDataParallel, with one flat shard for each parameter."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,16 +33,15 @@ class FullyShardedLayout(ShardedLayout):
 
     def __init__(self, trainer: Trainer, selector: Selector) -> None:
         blocks = find_blocks(trainer.model, selector, untied=True)
-        dtypes = {parameter.dtype for parameter in trainer.model.parameters()}
-        if len(dtypes) > 1 or torch.float64 in dtypes:
-            raise ConfigError(
-                f"{self.lockstep} needs all parameters in float32, or all in one 16-bit dtype. "
-                "Convert the model, or use FSDP()."
-            )
         take_over(trainer, self.lockstep)
         super().__init__(trainer)
+        self.require_dtype(self.lockstep, self.names, [torch.float32, torch.bfloat16, torch.half])
+        for name in (name for name in self.names if not self.parameters[name].numel()):
+            raise ConfigError(
+                f"{name} is empty, and {self.lockstep} cannot gather it. Remove it, or use FSDP()."
+            )
         self.world.ensure_process_group()
-        self._dtype = dtypes.pop()
+        self._dtype = self.parameters[self.names[0]].dtype
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self._state_names = list(self.model.state_dict(keep_vars=True))
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
@@ -68,6 +67,7 @@ class FullyShardedLayout(ShardedLayout):
         for parameter in own:
             wanted = torch.float16 if self._dtype == torch.float16 else torch.float32
             parameter.data = parameter.data.to(wanted, copy=True)
+        names = list(self.keep_forward_edits(module).slots)
         unit = FullyShardedDataParallel(
             module,
             process_group=dist.group.WORLD,
@@ -81,7 +81,13 @@ class FullyShardedLayout(ShardedLayout):
         unit._cast_buffers = lambda: None  # their dtypes are not its business
         # It would insist that every backward pass reach some parameter of every unit.
         unit.assert_state = lambda state: None
+        unit.register_forward_pre_hook(partial(self._adopt_assigned_shards, names))
         return unit
+
+    def _adopt_assigned_shards(self, names: Iterable[str], unit: Any, inputs: Any = None) -> None:
+        """During a pass, what is assigned to a parameter that is not gathered is its shard."""
+        if not unit.has_full_params or self.world.size == 1:
+            self.adopt_assignments(names)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((_WRAPPERS.sub("", name), p) for name, p in super().named_parameters())
@@ -110,12 +116,27 @@ class FullyShardedLayout(ShardedLayout):
             # Root first. A unit that waited for its own first call would fail in a pass without it.
             for unit in reversed(self._units):
                 unit._lazy_init()
+        self.publish()  # or a copy that an earlier pass left behind would be written back
         self.adopt_edits()
         self._gathered = True
         if torch.is_grad_enabled():
             self._set_gradients_aside()
         try:
-            return self.checked(self.root(partial(fn, self.model, batch)))
+            output = self.root(partial(fn, self.model, batch))
+            for unit, gathered in zip(self._units, self._gathered_units, strict=True):
+                self._adopt_assigned_shards(gathered.slots, unit)
+            self.root._wait_for_previous_optim_step()  # its gathering stream waits for the shards
+            return self.checked(output)
+        except RuntimeError as error:
+            layer, module = self.layer_of(error)
+            shapes = {id(self.parameters[name]): shape for name, shape in self._shapes.items()}
+            if all(p.shape == shapes[id(p)] for p in module.parameters(recurse=False)):
+                raise
+            raise ConfigError(
+                f"{_WRAPPERS.sub('', layer)} is used outside its block's forward pass, where "
+                f"{self.lockstep} holds only a shard of it. Call the block itself, or choose other "
+                "blocks."
+            ) from error
         finally:
             if not torch.is_grad_enabled():
                 self.publish()

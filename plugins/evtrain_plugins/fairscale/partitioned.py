@@ -7,7 +7,7 @@ from fairscale.nn.data_parallel import ShardedDataParallel
 from fairscale.optim import OSS
 from torch import Tensor
 
-from evtrain import ConfigError, Layout, Trainer
+from evtrain import Layout, Trainer
 from evtrain.sharding import Idle, Shard, ShardedLayout, place, take_over
 
 
@@ -16,10 +16,8 @@ class _Partitioned(ShardedLayout):
 
     def partition(self) -> dict[str, Shard]:
         members = [self.parameters[name] for name in self.assigned]
-        if len({parameter.dtype for parameter in members if parameter.requires_grad}) > 1:
-            raise ConfigError(
-                "fairscale keeps trained parameters in one dtype. Add a Precision pack."
-            )
+        trained = [name for name in self.assigned if self.parameters[name].requires_grad]
+        self.require_dtype("fairscale", trained, {parameter.dtype for parameter in members})
         self.world.ensure_process_group()
         self.oss = OSS(members, optim=Idle)
         self.after_partition()
@@ -70,6 +68,7 @@ class OSSLayout(_Partitioned):
 
     def finish_gradients(self) -> None:
         self._replicated.finish_gradients()
+        self.compare_weights()
 
     gradients = Layout.gradients
     norm = Layout.norm

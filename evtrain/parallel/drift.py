@@ -1,0 +1,53 @@
+"""Finding a forward pass that changes its weights by the batch, and so differently on each rank."""
+
+import torch
+from torch import Tensor, nn
+
+from evtrain.distributed.world import World
+from evtrain.errors import ConfigError
+
+_CHECKED_WINDOWS = 3
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of the entries' bits. It is exact, and copies no contiguous tensor."""
+    integer = _INTEGERS.get(tensor.element_size(), torch.int32)
+    return tensor.detach().flatten().contiguous().view(integer).sum(dtype=integer)
+
+
+def renormalises(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+
+
+class Drift:
+    """Compares the ranks' whole weights in the first windows. Each would keep only its own shard's
+    part of a change, and the weight would be a patchwork."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self._world = world
+        self.windows_left = _CHECKED_WINDOWS if world.size > 1 else 0
+        self._sums: dict[str, Tensor] = {}
+        # A row is limited whenever it is read, so it does not matter where that was done before.
+        self._exempt = {f"{n}.weight" for n, m in model.named_modules() if renormalises(m)}
+
+    def note(self, name: str, whole: Tensor) -> None:
+        if self.windows_left and name not in self._exempt:
+            self._sums[name] = 31 * self._sums.get(name, 0) + checksum(whole)
+
+    def clear(self) -> None:
+        self._sums = {}
+
+    def check(self) -> None:
+        """Call it on all ranks together."""
+        if not self.windows_left:
+            return
+        own = {(name, int(total)) for name, total in self._sums.items()}
+        ranks = self._world.exchange("comparing weights", own)
+        if differing := set.union(*ranks) - set.intersection(*ranks):
+            raise ConfigError(
+                f"{min(differing)[0]} differs between the ranks after the forward pass, so no "
+                "update was made. Change a weight in the same way on every rank: combine what it "
+                "takes from the batch with evtrain.world().reduce(), or set it before training."
+            )
+        self.windows_left -= 1

@@ -1,0 +1,82 @@
+"""What a constructor writes into a meta tensor is not stored, so it is noted for later."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from evtrain.data.batches import map_tensors
+from evtrain.torch_internals import version
+
+# A write to repeat on a real tensor, or None for one that used other meta tensors.
+Write = Callable[[Tensor], Any] | None
+_KEY = "evtrain_writes"
+
+
+class NotingWrites(TorchFunctionMode):
+    """Notes each write on the tensor's storage, which its views and its `data` share."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        # nn.init passes the tensor by name.
+        target, *rest = args or [options.pop("tensor", None)]
+        if type(target) not in (Tensor, nn.Parameter):
+            return func(*args, **(kwargs or {}))
+        before, result = version(target), func(*args, **(kwargs or {}))
+        writes, caller = _noted(target), inspect.currentframe().f_back  # type: ignore[union-attr]
+        if version(target) != before:
+            writes.append(_repeatable(target, func, rest, options))
+        elif result is True and caller and caller.f_globals is vars(nn.init) and target.is_meta:
+            # Some, such as trunc_normal_, ask whether it is a meta tensor and then return at once.
+            names = inspect.getargvalues(caller).args[1:]
+            skipped = getattr(nn.init, caller.f_code.co_name)
+            writes.append(_repeatable(target, skipped, [caller.f_locals[n] for n in names], {}))
+        elif func in (Tensor.clone, Tensor.to) and target.is_meta:
+            _noted(result)[:] = writes
+        if isinstance(target, nn.Parameter) and target.is_meta:
+            vars(target)[_KEY] = writes  # a change of dtype will give it another storage
+        return result
+
+
+@contextmanager
+def on_meta() -> Iterator[None]:
+    """Like `torch.device("meta")`, but what constructors write is repeated at initialisation."""
+    with torch.device("meta"), NotingWrites():
+        yield
+
+
+def count_writes(tensor: Tensor) -> int:
+    """Outside `NotingWrites`, only those that did not go through `.data`."""
+    return max(version(tensor), len(vars(tensor).get(_KEY) or _noted(tensor)))
+
+
+def take_writes(tensor: Tensor) -> list[Write]:
+    """An entry for each write so far. It is None where the write was not noted."""
+    count = count_writes(tensor)
+    writes = vars(tensor).pop(_KEY, None) or _noted(tensor)
+    return [*writes, *[None] * (count - len(writes))]
+
+
+def _noted(tensor: Tensor) -> list[Write]:
+    if tensor.layout != torch.strided:
+        return []
+    writes: list[Write] = vars(tensor.untyped_storage()).setdefault(_KEY, [])
+    return writes
+
+
+def _repeatable(target: Tensor, func: Any, args: list[Any], options: dict[str, Any]) -> Write:
+    others: list[Tensor] = []
+    map_tensors(others.append, (args, options))
+    if not target.is_meta or any(other.is_meta for other in others):
+        return None
+    view = target.shape, target.stride(), target.storage_offset()
+    return partial(_write, view, func, args, options)
+
+
+def _write(view: Any, func: Any, args: list[Any], options: dict[str, Any], real: Tensor) -> None:
+    func(real.as_strided(*view), *args, **options)

@@ -1,0 +1,121 @@
+"""Ordinary layers train under every backend, or are refused by name."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from evtrain import ConfigError
+from tests.helpers import Net, assert_same, loader, mse, plain_loop
+from tests.sharding.backends import each, under
+
+pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
+SHARDED = ["fsdp", "zero0", "zero1", "zero2", "zero3", "sddp", "fairscale-fsdp"]
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+
+
+def in_place_after():
+    layers = [nn.Unflatten(1, (1, 5)), nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 3)]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+def in_place_before():
+    blocks = (nn.Sequential(nn.ReLU(inplace=True), nn.Linear(7, n)) for n in (7, 3))
+    return nn.Sequential(nn.Linear(5, 7), *blocks)
+
+
+def channels_last():
+    layers = [nn.Linear(5, 18), nn.Unflatten(1, (2, 3, 3)), nn.Conv2d(2, 3, 3), nn.Flatten()]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def old_weight_norm():
+    return nn.Sequential(nn.utils.weight_norm(nn.Linear(5, 7)), nn.Tanh(), nn.Linear(7, 3))
+
+
+class Extra(Net):
+    def __init__(self, value):
+        super().__init__()
+        self.extra = nn.Parameter(value)
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.extra.abs().sum())
+
+
+class Table(nn.Module):
+    """Its layers only hold weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(5, 7), nn.Linear(7, 3)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.linear(x, layer.weight, layer.bias).tanh()
+        return x
+
+
+class Reaching(Net):
+    def forward(self, x):
+        return self.head(self.blocks[0].inner(self.first(x)))
+
+
+def in_doubles(model, batch):
+    return mse(model, [part.double() for part in batch])
+
+
+def penalised(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return mse(model, batch) + slope.square().mean()
+
+
+def adversarial(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(mse(model, (x, batch[1])), x)
+    return mse(model, (x.detach() + 0.1 * slope.sign(), batch[1]))
+
+
+CASES = {
+    "in_place_after": (in_place_after, mse),
+    "in_place_before": (in_place_before, mse),
+    "channels_last": (channels_last, mse),
+    "old_weight_norm": (old_weight_norm, mse),
+    "empty": (lambda: Extra(torch.empty(0, 3)), mse),
+    "scalar": (lambda: Extra(torch.tensor(0.5)), mse),
+    "complex": (lambda: Extra(torch.tensor([0.1 + 0.2j, 0.3j, 0.1])), mse),
+    "float64": (lambda: Net().double(), in_doubles),
+    "table": (Table, mse),
+    "reaching": (Reaching, mse),
+    "penalised": (Net, penalised),
+    "adversarial": (Net, adversarial),
+}
+REFUSED = {
+    ("in_place_before", "fsdp"): r"1\.0 changes a block's input in place.*inplace=False",
+    ("empty", "fairscale-fsdp"): "extra is empty",
+    ("reaching", "fsdp"): r"blocks\.0\.inner uses a parameter outside its block",
+    ("reaching", "fairscale-fsdp"): r"blocks\.0\.inner is used outside its block",
+    **{("complex", name): "extra is torch.complex64.*view_as_complex" for name in SHARDED},
+    **{("float64", n): r"\w is torch.float64.*DDP" for n in SHARDED if n not in ("fsdp", "sddp")},
+}
+
+
+@each(SHARDED)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_it_trains_or_is_refused_by_name(backend, case):
+    def build():
+        torch.manual_seed(0)
+        return CASES[case][0]()
+
+    loss = CASES[case][1]
+    if message := REFUSED.get((case, backend)):
+        with pytest.raises(ConfigError, match=message):
+            under(backend, build(), loss, sgd).fit(loader(18))
+        return
+    trainer = under(backend, build(), loss, sgd)
+    trainer.fit(loader(18))
+    assert_same(trainer, plain_loop(build(), loader(18), window=2, optimizer=sgd, loss=loss))
