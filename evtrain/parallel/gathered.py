@@ -1,6 +1,7 @@
 """Units that compute with gathered copies of their parameters, which a forward pass may change."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 import torch
@@ -33,12 +34,24 @@ class Gathered:
         self._weights: list[Tensor] = []
         # Set by a backward pass with create_graph, whose graph has no hooks to gather the unit.
         self.in_new_graph = False
+        self._entered = False
         unit.register_forward_pre_hook(self._enter, prepend=True)
         unit.register_forward_hook(self._leave)
 
     def is_in_model(self) -> bool:
         """Whether the modules hold the very tensors that their forward pass had."""
         return all(getattr(*self.slots[name]) is whole for name, (whole, _) in self._homes.items())
+
+    def catch_direct_calls(self) -> None:
+        """`unit.forward(x)` skips the hooks that gather the parameters, so it becomes `unit(x)`."""
+        forward = self.module.forward
+
+        @wraps(forward)
+        def gather_first(*args: Any, **kwargs: Any) -> Any:
+            hooked = torch.compiler.is_compiling() or self._entered
+            return (forward if hooked else self.module)(*args, **kwargs)
+
+        self.module.forward = gather_first
 
     def write_back(self) -> None:
         """Call it only while the parameters are whole."""
@@ -51,6 +64,7 @@ class Gathered:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, unit: nn.Module, inputs: Any) -> None:
+        self._entered = True
         if not self._homes:
             for name, slot in self.slots.items():
                 whole, shard = getattr(*slot), self._shard_of(name)
@@ -64,6 +78,7 @@ class Gathered:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _leave(self, unit: nn.Module, inputs: Any, output: Any) -> Any:
+        self._entered = False
         self.write_back()
         # The backend gathers again from a hook on each output, and a view that is changed in
         # place loses its hooks.
@@ -72,7 +87,7 @@ class Gathered:
         copies = {t: t.clone() for t in tensors if t.requires_grad and is_view(t)}
         for tensor in (copies.get(t, t) for t in tensors):
             if tensor.grad_fn is not None:
-                tensor.register_hook(self._note_backward)  # type: ignore[no-untyped-call]
+                tensor.register_hook(self._note_backward)
         return map_tensors(lambda t: copies.get(t, t), output) if copies else None
 
     def _note_backward(self, gradient: Tensor) -> None:

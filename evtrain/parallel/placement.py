@@ -134,6 +134,7 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
             real = torch.full_like(tensor, _unset(tensor.dtype), device=device)
             if isinstance(tensor, nn.Parameter):
                 real = nn.Parameter(real, tensor.requires_grad)
+            take_writes(tensor)  # or they would count as the real tensor's
             vars(real).update(vars(tensor))
             # The same object, so that ties and the optimizer's references hold.
             torch.utils.swap_tensors(tensor, real)

@@ -161,6 +161,8 @@ class FSDPLayout(ShardedLayout):
         self._recomputed: set[Tensor] | None = None
         for block in blocks:
             block.register_forward_pre_hook(self._note_recomputation)
+        for gathered in self._gathered_units[:-1]:
+            gathered.catch_direct_calls()
         self.watch_calls(blocks)
         self.track()
         self.bind(self.reshard())

@@ -63,6 +63,11 @@ class Reaching(Net):
         return self.head(self.blocks[0].inner(self.first(x)))
 
 
+class Direct(Net):
+    def forward(self, x):
+        return self.head(self.blocks[1](self.blocks[0].forward(self.first(x))))
+
+
 def in_doubles(model, batch):
     return mse(model, [part.double() for part in batch])
 
@@ -90,6 +95,7 @@ CASES = {
     "float64": (lambda: Net().double(), in_doubles),
     "table": (Table, mse),
     "reaching": (Reaching, mse),
+    "direct": (Direct, mse),
     "penalised": (Net, penalised),
     "adversarial": (Net, adversarial),
 }

@@ -52,13 +52,7 @@ class Config:
     ) -> None:
         is_file = isinstance(source, str | os.PathLike)
         self._title = f"The DeepSpeed config{f' {source}' if is_file else ''}"
-        given = (
-            self._read(Path(os.path.expanduser(source)))
-            if is_file
-            else {}
-            if source is None
-            else source
-        )
+        given = self._read(Path(source)) if is_file else {} if source is None else source
         if not isinstance(given, Mapping):
             raise ConfigError(f"{self} must be a JSON object, a dict, or the path of a JSON file.")
         self.given: dict[str, Any] = copy.deepcopy(_without(given, _is_comment))
@@ -224,13 +218,14 @@ class Config:
         import hjson  # DeepSpeed's own reader, which allows comments
 
         try:
+            path = path.expanduser()
             if path.stat().st_size > MOST_BYTES:
                 raise ConfigError(f"{self} is over {MOST_BYTES >> 20} MiB. Give the config's path.")
             text = path.read_text(encoding="utf-8-sig")
             if not text.strip():
                 raise ConfigError(f"{self} is empty. Write {{}} for the defaults.")
             return hjson.loads(text, object_pairs_hook=self._unique)
-        except (OSError, UnicodeDecodeError, hjson.HjsonDecodeError, RecursionError) as error:
+        except (OSError, UnicodeDecodeError, hjson.HjsonDecodeError, RuntimeError) as error:
             raise ConfigError(f"{self} cannot be read as UTF-8 JSON: {error}") from None
 
     def _unique(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

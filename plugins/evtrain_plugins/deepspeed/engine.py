@@ -41,7 +41,7 @@ class EngineLayout(ShardedLayout):
         # By name: what the model shows as `p.grad`, and the shard's gradient behind that.
         self._shown: dict[str, tuple[Tensor | None, Tensor | None]] = {}
         self._members: set[str] = set()
-        entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
+        entries = sum(map(_entries, self.model.parameters()))
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
         self._dtype = config.engine_dtype(dtypes)
         allowed = [self._dtype] if config.stage else [torch.float32, torch.bfloat16, torch.half]
@@ -210,7 +210,7 @@ class EngineLayout(ShardedLayout):
     def _trainable(self) -> set[str]:
         """The engine takes no empty parameter, which has nothing to learn anyway."""
         named = ((name, self.parameters[name]) for name in self.assigned)
-        return {name for name, p in named if p.requires_grad and getattr(p, "ds_numel", p.numel())}
+        return {name for name, p in named if p.requires_grad and _entries(p)}
 
     def _start(self) -> dict[str, Shard]:
         # A parameter that was trained once stays a member, and so keeps its optimizer state.
@@ -236,6 +236,10 @@ class EngineLayout(ShardedLayout):
         # whatever `scale_wrt_gas` says. Each loss has its share of the window already.
         self.engine._backward_prologue_per_tensor = lambda gradient: gradient
         return self.locate()
+
+
+def _entries(parameter: Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
