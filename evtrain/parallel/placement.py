@@ -5,7 +5,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -134,7 +134,6 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
             real = torch.full_like(tensor, _unset(tensor.dtype), device=device)
             if isinstance(tensor, nn.Parameter):
                 real = nn.Parameter(real, tensor.requires_grad)
-            take_writes(tensor)  # or they would count as the real tensor's
             vars(real).update(vars(tensor))
             # The same object, so that ties and the optimizer's references hold.
             torch.utils.swap_tensors(tensor, real)
@@ -150,6 +149,12 @@ def _make_real(
     empty = {
         _join(name, key): module for name, module in modules.items() for key in _meta_names(module)
     }
+
+    def tensor_at(path: str) -> Tensor:
+        return _own_tensors(empty[path])[path.rpartition(".")[2]]
+
+    # With those of the initialisers above the blocks, which met them as meta tensors.
+    later = {path: take_writes(tensor_at(path)) for path in empty}
     for module in modules.values():
         _allocate(module, trainer.device)
     if not empty:
@@ -160,9 +165,6 @@ def _make_real(
         parts = path.split(".")
         for depth in range(len(parts)):
             inside[".".join(parts[:depth])].append(path)
-
-    def tensor_at(path: str) -> Tensor:
-        return _own_tensors(empty[path])[path.rpartition(".")[2]]
 
     @contextmanager
     def seeded(name: str) -> Iterator[None]:
@@ -180,13 +182,15 @@ def _make_real(
     for path, module in empty.items():
         tensor = tensor_at(path)
         writes, count = built.pop(id(tensor), []), count_writes(tensor)
-        # The constructors did more than the initialisers, and no handler has had the last word.
-        if len(writes) > count == _reset_at.get(id(tensor), 0):
-            if all(writes):
-                with seeded(path):
-                    for write in filter(None, writes):
-                        write(tensor)
-            elif len(writes) > count * _constructors_that_reset(module):
+        if count == _reset_at.get(id(tensor), 0):  # or a handler has had the last word
+            pending = [write for write in later[path] if write and write not in writes]
+            count += len(pending)
+            if len(writes) > count and all(writes):  # constructors did more than initialisers
+                pending = list(filter(None, writes))
+            with seeded(path) if pending else nullcontext():
+                for write in pending:
+                    write(tensor)
+            if not all(writes) and len(writes) > count * _constructors_that_reset(module):
                 _refuse_unless_loaded(module, path, tensor)
         if tensor.numel() and (tensor.isnan().any() or (tensor == _unset(tensor.dtype)).all()):
             raise ConfigError(

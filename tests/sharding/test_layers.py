@@ -45,6 +45,19 @@ class Extra(Net):
         return super().forward(x) * (1 + self.extra.abs().sum())
 
 
+class Pairs(nn.Module):
+    """Complex numbers as real pairs, after parameters of odd sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.odd = nn.ParameterList(torch.ones(1) for _ in range(3))
+        self.pairs = nn.ParameterList(torch.randn(5, 3, 2) for _ in range(2))
+
+    def forward(self, x):
+        weight = sum(map(torch.view_as_complex, self.pairs))
+        return (x.to(weight) @ weight).abs() * sum(self.odd) / 9
+
+
 class Table(nn.Module):
     """Its layers only hold weights."""
 
@@ -92,6 +105,7 @@ CASES = {
     "empty": (lambda: Extra(torch.empty(0, 3)), mse),
     "scalar": (lambda: Extra(torch.tensor(0.5)), mse),
     "complex": (lambda: Extra(torch.tensor([0.1 + 0.2j, 0.3j, 0.1])), mse),
+    "pairs": (Pairs, mse),
     "float64": (lambda: Net().double(), in_doubles),
     "table": (Table, mse),
     "reaching": (Reaching, mse),
@@ -107,6 +121,15 @@ REFUSED = {
     **{("complex", name): "extra is torch.complex64.*view_as_complex" for name in SHARDED},
     **{("float64", n): r"\w is torch.float64.*DDP" for n in SHARDED if n not in ("fsdp", "sddp")},
 }
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.isolated
+@each(["fairscale-fsdp"])
+def test_a_scalar_on_one_rank(backend):
+    trainer = under(backend, Extra(torch.tensor(0.5)), optimizer=sgd)
+    trainer.fit(loader(9))
+    assert_same(trainer, plain_loop(Extra(torch.tensor(0.5)), loader(9), optimizer=sgd))
 
 
 @each(SHARDED)

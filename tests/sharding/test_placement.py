@@ -149,6 +149,16 @@ def test_a_write_that_was_not_noted_is_refused_unless_weights_are_loaded(backend
         assert_same(trainer, plain_loop(Net(), loader(6), window=2))
 
 
+def test_what_an_initialiser_above_the_blocks_does_to_them_is_kept():
+    class Deep(Net):
+        def reset_parameters(self):
+            self.blocks[1].inner.bias.data.zero_()
+
+    state = weights(quiet(on_meta(Deep)))
+    assert state["blocks.0.inner.bias"].all()
+    assert not state["blocks.1.inner.bias"].any()
+
+
 def test_a_constructor_may_reset_its_layer_again():
     class Twice(nn.Linear):
         def __init__(self):

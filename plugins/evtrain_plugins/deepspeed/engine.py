@@ -217,6 +217,8 @@ class EngineLayout(ShardedLayout):
         self._members |= self._trainable()
         self._agreed = None
         members = [p for name, p in self.parameters.items() if name in self._members]
+        # They will lie end to end, and view_as_complex needs an even offset.
+        members.sort(key=lambda parameter: _entries(parameter) % 2)
         flags = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
         self.model.requires_grad_(False)
         try:

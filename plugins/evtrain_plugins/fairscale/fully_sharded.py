@@ -67,6 +67,8 @@ class FullyShardedLayout(ShardedLayout):
         for parameter in own:
             wanted = torch.float16 if self._dtype == torch.float16 else torch.float32
             parameter.data = parameter.data.to(wanted, copy=True)
+            if not parameter.ndim and self.world.size == 1:  # it slices what it has not flattened
+                parameter.data = parameter.data.reshape(1)
         names = list(self.keep_forward_edits(module).slots)
         unit = FullyShardedDataParallel(
             module,
@@ -130,7 +132,7 @@ class FullyShardedLayout(ShardedLayout):
         except RuntimeError as error:
             layer, module = self.layer_of(error)
             shapes = {id(self.parameters[name]): shape for name, shape in self._shapes.items()}
-            if all(p.shape == shapes[id(p)] for p in module.parameters(recurse=False)):
+            if all(p.numel() == shapes[id(p)].numel() for p in module.parameters(recurse=False)):
                 raise
             raise ConfigError(
                 f"{_WRAPPERS.sub('', layer)} is used outside its block's forward pass, where "

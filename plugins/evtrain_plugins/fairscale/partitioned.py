@@ -16,6 +16,8 @@ class _Partitioned(ShardedLayout):
 
     def partition(self) -> dict[str, Shard]:
         members = [self.parameters[name] for name in self.assigned]
+        # They will lie end to end, and view_as_complex needs an even offset.
+        members.sort(key=lambda parameter: parameter.numel() % 2)
         trained = [name for name in self.assigned if self.parameters[name].requires_grad]
         self.require_dtype("fairscale", trained, {parameter.dtype for parameter in members})
         self.world.ensure_process_group()
