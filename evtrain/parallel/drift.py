@@ -16,6 +16,11 @@ def checksum(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().contiguous().view(integer).sum(dtype=integer)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """A sparse or quantised tensor has no entries to cut out or add up."""
+    return type(tensor.data) is Tensor and tensor.layout == torch.strided
+
+
 def renormalises(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
 
@@ -32,7 +37,7 @@ class Drift:
         self._exempt = {f"{n}.weight" for n, m in model.named_modules() if renormalises(m)}
 
     def note(self, name: str, whole: Tensor) -> None:
-        if self.windows_left and name not in self._exempt:
+        if self.windows_left and name not in self._exempt and is_plain(whole):
             self._sums[name] = 31 * self._sums.get(name, 0) + checksum(whole)
 
     def clear(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from evtrain.data.batches import map_tensors
-from evtrain.parallel.drift import Drift
+from evtrain.parallel.drift import Drift, is_plain
 from evtrain.parallel.layout import Shard
 from evtrain.torch_internals import foreach_copy_, is_view
 
@@ -68,6 +68,8 @@ class Gathered:
         if not self._homes:
             for name, slot in self.slots.items():
                 whole, shard = getattr(*slot), self._shard_of(name)
+                if not is_plain(whole):
+                    continue
                 # Through `.data`, so that autograd does not take the copying for a change.
                 self._homes[name] = whole, whole.data
                 self._pieces.append(shard.cut(whole.data))

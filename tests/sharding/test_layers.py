@@ -28,8 +28,8 @@ def in_place_before():
 
 
 def channels_last():
-    layers = [nn.Linear(5, 18), nn.Unflatten(1, (2, 3, 3)), nn.Conv2d(2, 3, 3), nn.Flatten()]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    layers = [nn.Linear(5, 18), nn.Unflatten(1, (2, 3, 3)), nn.Conv2d(2, 4, 3), nn.Conv2d(4, 3, 1)]
+    return nn.Sequential(*layers, nn.Flatten()).to(memory_format=torch.channels_last)
 
 
 def old_weight_norm():
@@ -54,7 +54,7 @@ class Pairs(nn.Module):
         self.pairs = nn.ParameterList(torch.randn(5, 3, 2) for _ in range(2))
 
     def forward(self, x):
-        weight = sum(map(torch.view_as_complex, self.pairs))
+        weight = torch.mul(*map(torch.view_as_complex, self.pairs))
         return (x.to(weight) @ weight).abs() * sum(self.odd) / 9
 
 

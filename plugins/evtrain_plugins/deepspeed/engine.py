@@ -48,8 +48,9 @@ class EngineLayout(ShardedLayout):
         for each in sorted(self._trainable()):
             self.require_dtype(name, [each], allowed)
         for parameter in self.model.parameters():
-            if not parameter.is_contiguous():  # the engine sends and flattens them as they lie
-                parameter.data = parameter.data.contiguous()
+            # The engine needs row-major strides, which a 1x1 kernel may lack and be "contiguous".
+            if parameter.ndim > 1:
+                parameter.data = parameter.data.flatten().view(parameter.shape)
         try:
             with library.loaded(self.device) as deepspeed:
                 self.place_model(trainer, deepspeed)

@@ -11,17 +11,25 @@ from evtrain import Layout, Trainer
 from evtrain.sharding import Idle, Shard, ShardedLayout, place, take_over
 
 
+class _EvenOffsets(OSS):  # type: ignore[misc]
+    """Its parameters lie end to end, and view_as_complex needs an even offset."""
+
+    def _setup_flat_buffers(self) -> None:
+        for ranks in self._per_device_params.values():
+            for parameters in ranks:
+                parameters.sort(key=lambda parameter: parameter.numel() % 2)
+        super()._setup_flat_buffers()
+
+
 class _Partitioned(ShardedLayout):
     """OSS chooses each parameter's owner, and broadcasts what the owner has computed."""
 
     def partition(self) -> dict[str, Shard]:
         members = [self.parameters[name] for name in self.assigned]
-        # They will lie end to end, and view_as_complex needs an even offset.
-        members.sort(key=lambda parameter: parameter.numel() % 2)
         trained = [name for name in self.assigned if self.parameters[name].requires_grad]
         self.require_dtype("fairscale", trained, {parameter.dtype for parameter in members})
         self.world.ensure_process_group()
-        self.oss = OSS(members, optim=Idle)
+        self.oss = _EvenOffsets(members, optim=Idle)
         self.after_partition()
         mine = {id(p) for group in self.oss.optim.param_groups for p in group["params"]}
         shards = Layout.shards(self)
