@@ -171,3 +171,17 @@ def selected_rows(dataset: Any) -> Any:
 def is_shuffle_buffer(part: Any) -> bool:
     """Whether it is the part of a shuffled stream that holds samples, and saves none of them."""
     return type(part).__name__ == "BufferShuffledExamplesIterable"
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view of another tensor."""
+    return tensor._base is not None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def fsdp_gathering_stream(root: Any) -> Any:
+    """Where `fully_shard` reads the shards. It waits for writes only as a forward pass begins."""
+    return root._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream

@@ -1,4 +1,4 @@
-"""The adapter to a DeepSpeed engine: every use of its private parts is here or in `stages`.
+"""The adapter to a DeepSpeed engine: its private parts are used here, in `stages` and in `large`.
 
 The engine reduces gradients and spreads weights, around an idle optimizer. The user's optimizers
 step on each parameter's own run of the engine's flat master copy. So groups, step counts and
@@ -41,15 +41,16 @@ class EngineLayout(ShardedLayout):
         # By name: what the model shows as `p.grad`, and the shard's gradient behind that.
         self._shown: dict[str, tuple[Tensor | None, Tensor | None]] = {}
         self._members: set[str] = set()
-        entries = sum(getattr(p, "ds_numel", p.numel()) for p in self.model.parameters())
+        entries = sum(map(_entries, self.model.parameters()))
         self._config = config.for_engine(dtypes, trainer.accumulate, entries)
         self._dtype = config.engine_dtype(dtypes)
-        trained = {self.parameters[name].dtype for name in self._trainable()}
-        if config.stage and trained != {self._dtype}:
-            raise ConfigError(
-                f"{name} trains parameters in {self._dtype}, and the model has {trained}. Add the "
-                "Precision pack that you mean."
-            )
+        allowed = [self._dtype] if config.stage else [torch.float32, torch.bfloat16, torch.half]
+        for each in sorted(self._trainable()):
+            self.require_dtype(name, [each], allowed)
+        for parameter in self.model.parameters():
+            # The engine needs row-major strides, which a 1x1 kernel may lack and be "contiguous".
+            if parameter.ndim > 1:
+                parameter.data = parameter.data.flatten().view(parameter.shape)
         try:
             with library.loaded(self.device) as deepspeed:
                 self.place_model(trainer, deepspeed)
@@ -208,13 +209,17 @@ class EngineLayout(ShardedLayout):
             self._shown[name] = shown, piece
 
     def _trainable(self) -> set[str]:
-        return {name for name in self.assigned if self.parameters[name].requires_grad}
+        """The engine takes no empty parameter, which has nothing to learn anyway."""
+        named = ((name, self.parameters[name]) for name in self.assigned)
+        return {name for name, p in named if p.requires_grad and _entries(p)}
 
     def _start(self) -> dict[str, Shard]:
         # A parameter that was trained once stays a member, and so keeps its optimizer state.
         self._members |= self._trainable()
         self._agreed = None
         members = [p for name, p in self.parameters.items() if name in self._members]
+        # They will lie end to end, and view_as_complex needs an even offset.
+        members.sort(key=lambda parameter: _entries(parameter) % 2)
         flags = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
         self.model.requires_grad_(False)
         try:
@@ -234,6 +239,10 @@ class EngineLayout(ShardedLayout):
         # whatever `scale_wrt_gas` says. Each loss has its share of the window already.
         self.engine._backward_prologue_per_tensor = lambda gradient: gradient
         return self.locate()
+
+
+def _entries(parameter: Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

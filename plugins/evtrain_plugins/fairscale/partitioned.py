@@ -7,8 +7,18 @@ from fairscale.nn.data_parallel import ShardedDataParallel
 from fairscale.optim import OSS
 from torch import Tensor
 
-from evtrain import ConfigError, Layout, Trainer
+from evtrain import Layout, Trainer
 from evtrain.sharding import Idle, Shard, ShardedLayout, place, take_over
+
+
+class _EvenOffsets(OSS):  # type: ignore[misc]
+    """Its parameters lie end to end, and view_as_complex needs an even offset."""
+
+    def _setup_flat_buffers(self) -> None:
+        for ranks in self._per_device_params.values():
+            for parameters in ranks:
+                parameters.sort(key=lambda parameter: parameter.numel() % 2)
+        super()._setup_flat_buffers()
 
 
 class _Partitioned(ShardedLayout):
@@ -16,12 +26,10 @@ class _Partitioned(ShardedLayout):
 
     def partition(self) -> dict[str, Shard]:
         members = [self.parameters[name] for name in self.assigned]
-        if len({parameter.dtype for parameter in members if parameter.requires_grad}) > 1:
-            raise ConfigError(
-                "fairscale keeps trained parameters in one dtype. Add a Precision pack."
-            )
+        trained = [name for name in self.assigned if self.parameters[name].requires_grad]
+        self.require_dtype("fairscale", trained, {parameter.dtype for parameter in members})
         self.world.ensure_process_group()
-        self.oss = OSS(members, optim=Idle)
+        self.oss = _EvenOffsets(members, optim=Idle)
         self.after_partition()
         mine = {id(p) for group in self.oss.optim.param_groups for p in group["params"]}
         shards = Layout.shards(self)
@@ -70,6 +78,7 @@ class OSSLayout(_Partitioned):
 
     def finish_gradients(self) -> None:
         self._replicated.finish_gradients()
+        self.compare_weights()
 
     gradients = Layout.gradients
     norm = Layout.norm
