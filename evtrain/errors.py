@@ -63,6 +63,20 @@ def positive(name: str, value: object) -> float:
     return float(value)
 
 
+def best_mode(owner: str, metric: str, mode: object) -> str:
+    """Whether `metric` is best at its "min" or its "max". Only a loss may leave that unsaid."""
+    if mode is None and re.search(r"(^|[/_.\- ])loss$", metric, re.IGNORECASE):
+        return "min"
+    if mode is None:
+        raise ConfigError(
+            f"{owner} cannot tell whether {metric!r} is best when low or when high. Pass "
+            'mode="min" or mode="max".'
+        )
+    if mode not in ("min", "max"):
+        raise unknown("mode", mode, ["min", "max"])
+    return str(mode)
+
+
 def unfit_signature(function: Callable[..., object], *arguments: str) -> inspect.Signature | None:
     """The function's signature, if it cannot take that many arguments."""
     try:

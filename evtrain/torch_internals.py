@@ -148,3 +148,31 @@ def forget_persistent_workers(loader: Any) -> None:
 def remove_ddp_hooks(module: nn.parallel.DistributedDataParallel) -> None:
     """Otherwise they stay on the parameters until the module is collected."""
     module._remove_autograd_hooks()
+
+
+def gradient_shape(node: Any, index: int) -> list[int]:
+    """The shape of the tensor that this node of a graph made."""
+    return list(node._input_metadata[index].shape)
+
+
+def saved_for_backward(node: Any, name: str) -> Any:
+    """What the node has kept. None if there is no such thing, or a hook would have to fetch it."""
+    raw = getattr(node, f"_raw_saved_{name}", ())
+    if any(getattr(each, "unpack_hook", None) for each in (raw if type(raw) is tuple else [raw])):
+        return None
+    return getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", None)
+
+
+def has_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def parameter_dtype(module: nn.Module) -> torch.dtype | None:
+    """That of the first floating parameter. `parameters()` would take several µs on each call."""
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter.is_floating_point():
+            return parameter.dtype
+    for child in module._modules.values():
+        if child is not None and (dtype := parameter_dtype(child)) is not None:
+            return dtype
+    return None

@@ -74,6 +74,9 @@ def export(options: argparse.Namespace) -> None:
         buffers: dict[str, Tensor] = {
             key: value for key, value in stored.items() if isinstance(value, Tensor)
         }
+        for state in _averages(common, options.trained):
+            averaged = reader.decode(state.get("buffers", {}))
+            buffers |= {key: value.to(buffers[key].dtype) for key, value in averaged.items()}
         outlines = {key: Outline(value.dtype, tuple(value.shape)) for key, value in buffers.items()}
         for key, source in sources.items():
             shape = common["shapes"][common["tied"].get(key, key)]
@@ -97,13 +100,20 @@ def export(options: argparse.Namespace) -> None:
     print(printable(f"Wrote {target}/{name} from {reader.folder}."))
 
 
-def _weight_keys(common: dict[str, Any], trained: bool) -> dict[str, str]:
-    """Where each name's weight is stored. A pack's "weights", such as an average, come first."""
-    keys = {name: f"model/{name}" for name in common["shapes"]}
+def _averages(common: dict[str, Any], trained: bool) -> Iterator[dict[str, Any]]:
+    """The states of packs with "weights" of their own, and maybe "buffers" that go with them."""
     for state in () if trained else common["packs"].values():
         weights = state.get("weights") if isinstance(state, dict) else None
         if isinstance(weights, dict) and weights.get("$") == "sharded":
-            keys |= {name: f"{weights['key']}/{name}" for name in weights["names"]}
+            yield state
+
+
+def _weight_keys(common: dict[str, Any], trained: bool) -> dict[str, str]:
+    """Where each name's weight is stored. A pack's "weights", such as an average, come first."""
+    keys = {name: f"model/{name}" for name in common["shapes"]}
+    for state in _averages(common, trained):
+        weights = state["weights"]
+        keys |= {name: f"{weights['key']}/{name}" for name in weights["names"]}
     return keys | {name: keys[first] for name, first in common["tied"].items()}
 
 

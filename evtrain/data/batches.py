@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from evtrain.errors import ConfigError
 
 IGNORED_LABEL = -100
 _SEQUENCES = (tuple, list)
@@ -57,26 +60,87 @@ def cut_batch(batch: Any, pieces: int) -> list[Any]:
     return [piece(start) for start in range(0, size, length)]
 
 
-def default_weight(batch: Any) -> int:
-    """How many items a loss is a mean over: the labels that count, else the batch size, else 1."""
-    if not isinstance(batch, _SEQUENCES) and isinstance(batch, Mapping):
-        labels = batch.get("labels")
-        if isinstance(labels, Tensor) and not (labels.is_floating_point() or labels.is_complex()):
-            return _counted_labels(labels, batch.get("input_ids"))
+class Count(NamedTuple):
+    """A way to count tokens: the entries of `batch[key]`, other than those that are `ignored`."""
+
+    key: Any
+    ignored: int
+    shifted: bool  # a causal model shifts its labels, so nothing predicts the first
+
+    @property
+    def is_of_labels(self) -> bool:
+        return self.key == "labels" and self.ignored == IGNORED_LABEL
+
+    def __call__(self, batch: Any) -> int | None:
+        if (tokens := _integers(batch).get(self.key)) is None:
+            return None
+        return int(_counted(tokens[..., 1:] if self.shifted else tokens, self.ignored).sum())
+
+
+def token_counts(batch: Any) -> list[Count]:
+    """The ways to count this batch's labels, token ids and masks."""
+    return [
+        Count(key, ignored, shifted)
+        for key, tensor in _integers(batch).items()
+        if tensor.ndim >= 2 or key == "labels"
+        for ignored in (IGNORED_LABEL, 0)[: tensor.ndim]
+        for shifted in (False, True)[: tensor.ndim]
+    ]
+
+
+def count_rows(batch: Any) -> int:
     size = batch_size(batch)
     return 1 if size is None else size
 
 
-def _counted_labels(labels: Tensor, inputs: object) -> int:
-    if not labels.dtype.is_signed:
-        return labels.numel()
-    counted = labels != IGNORED_LABEL
+def default_weight(batch: Any) -> int:
+    """How many items a loss is likely to be a mean over: the labels that count, else the rows."""
+    is_mapping = not isinstance(batch, _SEQUENCES) and isinstance(batch, Mapping)
+    if is_mapping and "labels" in batch and "labels" in _integers(batch):
+        return token_weight(batch)
+    size = batch_size(batch)
+    return 1 if size is None else size
+
+
+def token_weight(batch: Any) -> int:
+    """The labels that count, less each row's first if they repeat the batch's token ids."""
+    if not (others := _integers(batch)):
+        raise ConfigError(
+            'weight="tokens" found no tensor of integers in the batch. Give a function '
+            "weight(batch) that counts them."
+        )
+    labels = others.pop("labels") if "labels" in others else others.popitem()[1]
+    counted = _counted(labels, IGNORED_LABEL)
     count = counted.sum()
-    if labels.ndim >= 2 and isinstance(inputs, Tensor) and inputs.shape == labels.shape:
-        # A causal model shifts its labels, so nothing predicts the first.
-        causal = ((labels == inputs) | ~counted).all()
-        count = count - causal * counted[..., 0].sum()
+    alike = [ids for ids in others.values() if ids.shape == labels.shape and labels.ndim >= 2]
+    if alike := [ids for ids in alike if ids.device == labels.device]:
+        # Labels may equal a mask by chance, and that has only zeros and ones.
+        repeats = [((labels == ids) | ~counted).all() & (ids > 1).any() for ids in alike]
+        causal = torch.stack(repeats).any()
+        count = count - causal * counted[..., :1].sum()
     return int(count)
+
+
+def _counted(tokens: Tensor, ignored: int) -> Tensor:
+    if ignored < 0 and not tokens.dtype.is_signed:
+        return torch.ones_like(tokens, dtype=torch.bool)
+    return tokens != ignored
+
+
+def _integers(batch: Any) -> dict[Any, Tensor]:
+    """The batch's own tensors of integers and booleans, by key or position."""
+    if isinstance(batch, Mapping):
+        parts: Any = batch.items()
+    elif dataclasses.is_dataclass(batch):
+        parts = ((field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch))
+    else:
+        parts = enumerate(batch if isinstance(batch, _SEQUENCES) else [batch])
+    return {
+        key: part
+        for key, part in parts
+        if isinstance(part, Tensor) and part.layout == torch.strided and not part.is_nested
+        if not (part.is_floating_point() or part.is_complex())
+    }
 
 
 def batch_size(batch: Any) -> int | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, zip_longest
 from typing import Any
 
@@ -20,7 +21,9 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import means
 from evtrain.loop.modes import OptimizerModes, in_eval_mode
 from evtrain.loop.reporting import Reporter
+from evtrain.loop.weighing import MetricWeights, Weigher, Weight
 from evtrain.loop.window import Notes, Window, as_filler, form_window
+from evtrain.parallel.buffers import WindowBuffers
 from evtrain.torch_internals import COMPILED_CHILD
 
 _ABSENT = object()
@@ -31,6 +34,7 @@ class _Pass:
     feed: Feed
     fn: LossFunction
     predicting: bool
+    weights: MetricWeights
     validating: bool = False
     outputs: list[Any] = field(default_factory=list)
     logged_at_the_end: dict[str, float] = field(default_factory=dict)
@@ -40,8 +44,15 @@ class Evaluation:
     """Ranks go through the data in step, since a sharded forward pass needs them all."""
 
     def __init__(
-        self, trainer: Job, reporter: Reporter, modes: OptimizerModes, transfer: Transfer
+        self,
+        trainer: Job,
+        reporter: Reporter,
+        modes: OptimizerModes,
+        transfer: Transfer,
+        weigher: Weigher,
+        buffers: WindowBuffers,
     ) -> None:
+        self._of_the_loss, self._buffers = MetricWeights(weigher, is_loss=True), buffers
         self._trainer, self._reporter = trainer, reporter
         self._modes, self._transfer = modes, transfer
         self._passes: list[_Pass] = []  # a handler may evaluate inside an evaluation
@@ -59,17 +70,23 @@ class Evaluation:
         return self._feed
 
     def evaluate(
-        self, feed: Feed, fn: LossFunction, validating: bool = True
+        self, feed: Feed, fn: LossFunction, validating: bool = True, weight: Weight = None
     ) -> tuple[dict[str, float], dict[str, float]]:
         """The means by their own names, and all that `on_metrics` was given."""
-        work = _Pass(feed, fn, predicting=False, validating=validating)
+        weights = self._of_the_loss
+        if weight is not None or fn is not self._trainer.loss:
+            given = weights.weigher.given if weight is None else weight
+            weights = MetricWeights(Weigher(given), is_loss=False)
+        work = _Pass(feed, fn, predicting=False, weights=weights, validating=validating)
         metrics = self._run(work).metrics
         published = work.logged_at_the_end | {f"val/{name}": v for name, v in metrics.items()}
         self._reporter.publish(published)
         return metrics, published
 
     def predict(self, feed: Feed, fn: LossFunction) -> list[Any]:
-        work = _Pass(feed, fn, predicting=True)
+        work = _Pass(
+            feed, fn, predicting=True, weights=MetricWeights(Weigher(lambda batch: 1), False)
+        )
         self._run(work)
         ranks = self._trainer.mesh.exchange("gathering predictions", work.outputs)
         rounds = zip_longest(*ranks, fillvalue=_ABSENT)
@@ -84,7 +101,8 @@ class Evaluation:
             self._run_feed(work)
             if work.predicting:
                 return
-            event.metrics.update(means(reporter.meter.samples, self._trainer.mesh))
+            found = means(reporter.meter.samples, self._trainer.mesh)
+            event.metrics.update(work.weights.decided(found))
             self._trainer.bus.plan.run[signals.finish_evaluation](event)
             reporter.discard()
             plan.emit[signals.on_eval_end](event)
@@ -93,6 +111,7 @@ class Evaluation:
     def _run(self, work: _Pass) -> EvalEvent:
         trainer = self._trainer
         trainer.layout.catch_up()
+        self._buffers.agree(trainer.mesh)
         event = EvalEvent(
             **event_fields(trainer),
             predicting=work.predicting,
@@ -112,7 +131,7 @@ class Evaluation:
 
     def _run_feed(self, work: _Pass) -> None:
         trainer, feed = self._trainer, work.feed
-        weigh = (lambda batch: 1) if work.predicting else trainer.weight
+        weigh = work.weights.weigher.weigh
         purpose = "predict()" if work.predicting else "evaluate()"
         feed.begin(None)
         batches, weight = 0, 0.0
@@ -155,7 +174,7 @@ class Evaluation:
             elif work.predicting:
                 work.outputs.append(to_device(agenda.plan.run[signals.forward](event), "cpu"))
             else:
-                meter.log_output(agenda.plan.run[signals.forward](event))
+                work.weights.log(meter, batch, partial(agenda.plan.run[signals.forward], event))
                 agenda.plan.emit[signals.on_eval_batch](event)
 
 

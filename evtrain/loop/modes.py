@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -27,10 +28,39 @@ class OptimizerModes:
         return bool(before)
 
 
+class PretrainedParts:
+    """The parts of a model that are in eval mode only because `from_pretrained` left them so.
+
+    They are woken when the trainer is built, so that any mode set afterwards is the user's.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._asleep: list[tuple[nn.Module, nn.Module]] = []
+        for holder in () if _all_in_eval_mode(model) else model.modules():
+            # peft keeps a trained prompt beside its base model, not inside.
+            part: Any = getattr(type(holder), "get_base_model", lambda own: own)(holder)
+            # One that was built from its config has no path, and began in training mode.
+            is_loaded = hasattr(part, "save_pretrained") and getattr(part, "name_or_path", 1) != ""
+            if is_loaded and not part.training:
+                self._asleep.append((holder, part))
+        self.wake()
+
+    def wake(self) -> None:
+        """Put those that now hold something trainable in training mode."""
+        for holder, part in self._asleep:
+            if not part.training and any(p.requires_grad for p in holder.parameters()):
+                part.train()
+        self._asleep = [(holder, part) for holder, part in self._asleep if not part.training]
+
+
 def enter_training_mode(model: nn.Module) -> None:
     """Modes are the user's, unless the whole model is in eval mode."""
-    if not model.training and not any(module.training for module in model.modules()):
+    if _all_in_eval_mode(model):
         model.train()
+
+
+def _all_in_eval_mode(model: nn.Module) -> bool:
+    return not model.training and not any(module.training for module in model.modules())
 
 
 @contextmanager

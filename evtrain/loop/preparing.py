@@ -10,7 +10,7 @@ from evtrain.events import InitializeEvent, PrepareEvent
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.checks import check_optimizers
 from evtrain.loop.job import Job, event_fields
-from evtrain.parallel.buffers import broadcast_buffers, buffer_slots
+from evtrain.parallel.buffers import WindowBuffers
 from evtrain.parallel.layout import Layout
 from evtrain.parallel.optimizers import require_free
 from evtrain.parallel.placement import place, reset_module
@@ -35,8 +35,7 @@ def prepare(trainer: Job) -> Layout:
         if optimizer.state and not isinstance(layout, ShardedLayout):
             # Loading casts the state to its parameters' new device and dtype.
             optimizer.load_state_dict(optimizer.state_dict())
-    if trainer.mesh.data_size > 1:
-        broadcast_buffers(buffer_slots(trainer.model), trainer.mesh, 0)
+    WindowBuffers(trainer.model).agree(trainer.mesh)
     return layout
 
 

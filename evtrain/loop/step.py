@@ -11,14 +11,17 @@ from evtrain.bus import Subscription
 from evtrain.data.transfer import Transfer
 from evtrain.events import BackwardEvent, BatchEvent, NormEvent, StepEvent, UpdateEvent
 from evtrain.loop.agenda import agenda_of
+from evtrain.loop.averaged import divisors_in_graph
 from evtrain.loop.changes import Changes
 from evtrain.loop.checks import check_loss
 from evtrain.loop.interrupts import Interrupts
 from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import LazyMeans, Samples
+from evtrain.loop.modes import PretrainedParts
 from evtrain.loop.preparing import refresh
 from evtrain.loop.reporting import Reporter
 from evtrain.loop.verdict import Verdict, agreed_veto, reads_freely
+from evtrain.loop.weighing import Weigher
 from evtrain.loop.window import Window, as_filler, in_pieces
 from evtrain.parallel.buffers import WindowBuffers
 from evtrain.parallel.gradients import Gradients
@@ -39,11 +42,13 @@ class Step:
         changes: Changes,
         interrupts: Interrupts,
         transfer: Transfer,
+        weigher: Weigher,
     ) -> None:
         self._trainer, self._state, self._world = trainer, trainer.state, trainer.world
         self._reporter, self._changes = reporter, changes
         self._interrupts, self._transfer = interrupts, transfer
-        self._buffers = WindowBuffers(trainer.model)
+        self.weigher, self.buffers = weigher, WindowBuffers(trainer.model)
+        self._pretrained, self._version = PretrainedParts(trainer.model), 0
         self.under_way = False
         # The handler that last made the host read the norm before the update, for `explain()`.
         self.norm_reader: Subscription | None = None
@@ -56,6 +61,8 @@ class Step:
         self._plan = plan = self._agenda.plan
         if window.notes.changes:
             self._changes.apply()
+        if window.notes.buffers:
+            self.buffers.agree(trainer.mesh)
         logged, updates = reporter.meter.samples, state.updates
         event = StepEvent(
             trainer=trainer,
@@ -103,7 +110,7 @@ class Step:
                 dropped = dropped or event.reason
                 self._undo()
                 self._plan.emit[signals.on_skip](event)
-        event.phase, event.reason = None, dropped
+        event.phase, event.reason, event.weight = None, dropped, self._window.weight
 
     def train(self, event: StepEvent) -> None:
         """The whole update: forward, backward, the verdict, clipping and the optimizer step."""
@@ -130,7 +137,7 @@ class Step:
         state.updates += 1
         if phase.name is not None:
             state.phase_updates[phase.name] = state.phase_updates.get(phase.name, 0) + 1
-        self._buffers.keep(self._trainer.mesh, self._window.leader)
+        self.buffers.keep(self._trainer.mesh, self._window.leader)
         plan.emit[signals.post_optimizer_step](update)
 
     def _begin(self, event: StepEvent) -> None:
@@ -139,18 +146,25 @@ class Step:
             self._logged_before = meter.snapshot()
         else:  # a wrapper has called the stage again, after an error
             meter.restore(self._logged_before)
-            self._buffers.undo()
+            self.buffers.undo()
         if layout.outdated():
             refresh(self._trainer)
-            self._buffers = WindowBuffers(layout.model)
+        if layout.version != self._version:
+            self._version = layout.version
+            self._pretrained.wake()
+            self.buffers.find()
         layout.drop_gradients()
         if self._needs.undo:
-            self._buffers.save()
+            self.buffers.save()
         if event.batches_seen:
             self._transfer.forget()
         self._batches, self._weights = [*window.batches, *window.fillers], window.weights
         if event.pieces > 1:
-            self._batches, self._weights = in_pieces(window, event.pieces, self._trainer.weight)
+            self._batches, self._weights = in_pieces(window, event.pieces, self.weigher.weigh)
+        if window.notes.weights:
+            # Counted now, since the loss function may take its batch apart.
+            real = self._batches[: len(self._weights)]
+            self._tallies = [list(map(self.weigher.tally, each)) for each in (window.batches, real)]
 
     def _accumulate(self, update: UpdateEvent, judging: bool = True) -> str | None:
         """Run the micro-batches, and finish their gradients. Returns the reason if vetoed."""
@@ -176,7 +190,7 @@ class Step:
                 phase=update.phase,
             )
             if filler:
-                with as_filler(self._trainer), self._buffers.kept():
+                with as_filler(self._trainer), self.buffers.kept():
                     self._agenda.filler_plan.run[signals.micro_batch](event)
             else:
                 self._plan.run[signals.micro_batch](event)
@@ -193,6 +207,8 @@ class Step:
     def forward_and_backward(self, event: BatchEvent) -> None:
         plan = self._agenda.filler_plan if event.filler else self._plan
         plan.run[signals.forward](event)
+        if self._window.notes.weights:
+            self._check_weights(event)
         plan.emit[signals.pre_backward](event)
         loss = check_loss(event.loss, event.output)
         self._reporter.meter.log_output(event.output, self._phase.prefix)
@@ -233,6 +249,24 @@ class Step:
 
     def measure_norm(self, event: NormEvent) -> Tensor:
         return self._trainer.layout.norm(event.norm_type)
+
+    def _check_weights(self, event: BatchEvent) -> None:
+        """Before a window's first backward pass, weigh it by what its loss has averaged."""
+        window, meter, (whole, pieces) = self._window, self._reporter.meter, self._tallies
+        window.notes.weights = False
+        divisors = divisors_in_graph(check_loss(event.loss, event.output))
+        watched = {} if event.filler else pieces[event.index]
+        if not (change := self.weigher.settle(self._trainer.mesh, watched, divisors, whole)):
+            return
+        way, window.weight = change
+        window.weights[:] = [tally[way] for tally in whole]
+        self._weights[:] = [tally[way] for tally in pieces]
+        if not event.filler:
+            meter.weight = event.weight = self._weights[event.index]
+            event.share = event.weight / window.weight
+            for name, samples in meter.samples.items():
+                start = len((self._logged_before or {}).get(name, ()))
+                samples[start:] = [(value, event.weight) for value, _ in samples[start:]]
 
     def _judge(self, update: UpdateEvent) -> str | None:
         """Listeners, then guards. Returns the reason if the host already knows of a veto."""
@@ -314,7 +348,7 @@ class Step:
     def _undo(self) -> None:
         """Drop the gradients, and put the buffers back. It runs no collective."""
         self._layout.drop_gradients()
-        self._buffers.undo()
+        self.buffers.undo()
 
     def _count(self, advance: Callable[[], None]) -> None:
         state, window = self._state, self._window

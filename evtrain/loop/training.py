@@ -23,7 +23,12 @@ class Training:
     """One call that trains at a time, between `begin` and `end`."""
 
     def __init__(
-        self, trainer: Job, step: Step, changes: Changes, modes: OptimizerModes, writer: Writer
+        self,
+        trainer: Job,
+        step: Step,
+        changes: Changes,
+        modes: OptimizerModes,
+        writer: Writer,
     ) -> None:
         self._trainer, self._step, self._changes = trainer, step, changes
         self._modes, self._writer = modes, writer
@@ -62,7 +67,10 @@ class Training:
         changes = bool(self._changes.pending)
         span = agenda.metrics_span(trainer.state.step + 1) if agenda.needs.metrics else 0
         notes = Notes(last, changes, span, stop, next_can_wait and agenda.fetch_is_plain)
-        return form_window(trainer.mesh, purpose, fetched, trainer.weight, agenda, notes)
+        weigher = self._step.weigher
+        notes.weights = weigher.wants_check(fetched)
+        notes.buffers = trainer.mesh.data_size > 1 and self._step.buffers.unagreed()
+        return form_window(trainer.mesh, purpose, fetched, weigher.weigh, agenda, notes)
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         batches, mesh = micro_batches(batches), self._trainer.mesh
@@ -84,6 +92,7 @@ class Training:
     def finish(self) -> None:
         """At the end of a fit, leave the model ready for use."""
         self._trainer.layout.drop_gradients()
+        self._step.buffers.agree(self._trainer.mesh)
         self._changes.apply()
         self._modes.set(training=False)
 

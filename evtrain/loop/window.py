@@ -15,6 +15,7 @@ from evtrain.distributed.randomness import random_state_kept
 from evtrain.errors import ConfigError
 from evtrain.loop.agenda import Agenda, Needs
 from evtrain.loop.job import Job
+from evtrain.parallel.buffers import out_of_shared_statistics
 
 
 @dataclass(slots=True)
@@ -26,11 +27,13 @@ class Notes:
     metrics_span: int = 0
     stop: bool = False  # asked for since the last window, and so this one is not to run
     next_can_wait: bool = False  # the next window can be fetched, and then left for later
+    weights: bool = False  # the way they were counted is still to be checked against the loss
+    buffers: bool = False  # some have joined or changed that the ranks have not agreed on
 
     @classmethod
     def of_all(cls, ranks: list[tuple[Any, ...]]) -> "Notes":
-        last, changes, spans, stop, can_wait = zip(*ranks, strict=True)
-        return cls(all(last), any(changes), max(spans), any(stop), all(can_wait))
+        last, changes, spans, stop, can_wait, *checks = zip(*ranks, strict=True)
+        return cls(all(last), any(changes), max(spans), any(stop), all(can_wait), *map(any, checks))
 
 
 _fields_of = attrgetter(*Notes.__match_args__)
@@ -111,7 +114,7 @@ def as_filler(trainer: Job) -> Iterator[None]:
     """What runs inside draws no random number, and gives other ranks no rows to gather."""
     trainer.world.filling = True
     try:
-        with random_state_kept(trainer.device):
+        with random_state_kept(trainer.device), out_of_shared_statistics(trainer.model):
             yield
     finally:
         trainer.world.filling = False

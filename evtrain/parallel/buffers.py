@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdRef
 
 from evtrain.distributed.mesh import Mesh
-from evtrain.torch_internals import foreach_copy_, is_persistent, own_buffers
+from evtrain.torch_internals import foreach_copy_, is_persistent, own_buffers, version
 
 Slot = tuple[nn.Module, str, bool]
 
@@ -30,7 +32,7 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
 
 def writable(buffer: Tensor) -> bool:
     """Sparse and expanded buffers, such as a graph or a row of positions, are constants."""
-    if is_lazy(buffer) or buffer.layout != torch.strided:
+    if is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_inference():
         return False
     return buffer.is_contiguous() or 0 not in buffer.stride()
 
@@ -81,18 +83,26 @@ class WindowBuffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._saved = False
+        self._saved, self._source = False, 0
+        self._shared: list[Slot] = []  # persistent, and alike on all ranks
+        self._caches: set[str] = set()  # each rank's own
+        self._agreed: dict[tuple[nn.Module, str], object] = {}
+        self._tables: list[dict[str, Tensor | None]] = []
+        self._slots: list[Slot] = []
+        self._snapshots = Snapshot([]), Snapshot([])
 
-    @cached_property
-    def _slots(self) -> list[Slot]:
-        return buffer_slots(self._model)
-
-    @cached_property
-    def _snapshots(self) -> tuple[Snapshot, Snapshot]:
-        return Snapshot(self._slots), Snapshot(self._slots)
+    def find(self) -> None:
+        """Look for the buffers anew. Those that known modules register are noticed without it."""
+        self._tables = list(map(own_buffers, self._model.modules()))
+        if not self._saved and (slots := buffer_slots(self._model)) != self._slots:
+            self._slots = slots
+            # A filler adds nothing to shared statistics, which the other ranks' batches do move.
+            own = [slot for slot in slots if not isinstance(slot[0], nn.SyncBatchNorm)]
+            self._snapshots = Snapshot(slots), Snapshot(own)
 
     def save(self) -> None:
-        if self._slots:
+        if self._slots or any(self._tables):
+            self._follow()
             self._snapshots[0].take()
             self._saved = True
 
@@ -102,9 +112,9 @@ class WindowBuffers:
             self._snapshots[0].restore()
 
     def keep(self, mesh: Mesh, source: int) -> None:
-        self._saved = False
-        if mesh.data_size > 1 and self._slots:
-            broadcast_buffers(self._slots, mesh, source)
+        self._saved, self._source = False, source
+        if self._shared:
+            _broadcast(self._shared, mesh, source)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -113,13 +123,90 @@ class WindowBuffers:
         yield
         self._snapshots[1].restore()
 
+    def unagreed(self) -> bool:
+        """Whether a buffer has joined, or has changed where `keep` does not reach, on this rank."""
+        self._follow()
+        return not self._tables or self._stamps() != self._agreed
+
+    def agree(self, mesh: Mesh) -> None:
+        """On all ranks: compare the buffers, and make those equal that are no rank's own cache."""
+        if mesh.data_size == 1:
+            return
+        self.find()
+        names = {module: name for name, module in self._model.named_modules()}
+        stamps, slots, outlines, changed = self._stamps(), {}, {}, set()
+        for slot in self._slots:
+            module, name, persistent = slot
+            if (buffer := own_buffers(module).get(name)) is not None and writable(buffer):
+                slots[path := f"{names[module]}.{name}"] = slot
+                before = self._agreed.get((module, name))
+                # A cache may keep its shape, while its module notes what it was built for.
+                notes = None if persistent or before is None else _noted_sizes(module)
+                outlines[path] = buffer.shape, buffer.dtype, persistent, notes
+                if stamps[module, name] != before:
+                    changed.add(path)
+        ranks = mesh.exchange("comparing buffers", (outlines, changed))
+        common = sorted(set(outlines).intersection(*(theirs for theirs, _ in ranks)))
+        alike = [p for p in common if all(theirs[p] == outlines[p] for theirs, _ in ranks)]
+        self._caches.update(set(common).difference(alike))
+        changed.update(*(theirs for _, theirs in ranks))
+        due = [p for p in alike if p in changed and (slots[p][2] or p not in self._caches)]
+        _broadcast([slots[path] for path in due], mesh, self._source)
+        self._shared = [slots[path] for path in alike if slots[path][2]]
+        self._agreed = self._stamps()
+
+    def _follow(self) -> None:
+        if sum(map(len, self._tables)) != len(self._slots):
+            self.find()
+
+    def _stamps(self) -> dict[tuple[nn.Module, str], object]:
+        stamps: dict[tuple[nn.Module, str], object] = {}
+        for module, name, persistent in self._slots:
+            if (buffer := own_buffers(module).get(name)) is not None and not is_lazy(buffer):
+                # A reference, since an id could be reused by the next tensor under this name.
+                stamp = buffer.shape if persistent else (WeakIdRef(buffer), version(buffer))
+                stamps[module, name] = stamp
+        return stamps
+
+
+def _noted_sizes(module: nn.Module) -> list[object]:
+    return [
+        value.item() if isinstance(value, Tensor) else value
+        for value in vars(module).values()
+        if type(value) in (int, torch.Size)
+        or (type(value) is tuple and all(type(size) is int for size in value))
+        or (type(value) is Tensor and not value.ndim and not value.is_floating_point())
+    ]
+
+
+@contextmanager
+def out_of_shared_statistics(model: nn.Module) -> Iterator[None]:
+    """Inside, each SyncBatchNorm joins its collectives with no rows, as torch allows."""
+    inputs: list[Tensor] = []
+
+    def withhold(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        inputs.append(arguments[0])
+        return arguments[0][:0], *arguments[1:]
+
+    def stand_in(module: nn.Module, arguments: tuple[Any, ...], empty: Tensor) -> Tensor:
+        # Any finite values will do. The sum keeps the layer, and its collective, in the graph.
+        rows = inputs.pop()
+        return (F.layer_norm(rows, rows.shape[1:]) + empty.sum()).to(empty.dtype)
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.SyncBatchNorm) and module.training:
+                hooks.enter_context(module.register_forward_pre_hook(withhold))
+                hooks.enter_context(module.register_forward_hook(stand_in, prepend=True))
+        yield
+
 
 @torch.no_grad()
-def broadcast_buffers(slots: list[Slot], mesh: Mesh, source: int) -> None:
-    """Give the data-parallel group the persistent buffers of its rank `source`."""
+def _broadcast(slots: list[Slot], mesh: Mesh, source: int) -> None:
+    """Give the data-parallel group these buffers of its rank `source`."""
     by_device = defaultdict(list)
-    for module, name, persistent in slots:
-        if persistent and (buffer := own_buffers(module)[name]) is not None and writable(buffer):
+    for module, name, _ in slots:
+        if (buffer := own_buffers(module).get(name)) is not None and writable(buffer):
             by_device[buffer.device].append(buffer)
     for buffers in by_device.values():
         # Widest first, so that every piece of the bytes is aligned for its dtype.

@@ -6,34 +6,64 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from evtrain.concerns import Dtypes
 from evtrain.data.batches import map_tensors
-from evtrain.torch_internals import convert_own_tensors, own_buffers
+from evtrain.torch_internals import (
+    convert_own_tensors,
+    has_pre_hook,
+    is_persistent,
+    own_buffers,
+    parameter_dtype,
+)
+
+# Up to here, rounding an entry to 16 bits moves it by an eighth at most.
+_LARGEST_WEIGHT = 64
 
 
 def cast_model(model: nn.Module, dtypes: Dtypes) -> None:
-    """Convert floating parameters and buffers in place."""
-    floating = {p.dtype for p in model.parameters() if p.is_floating_point()}
-    if floating == {dtypes.parameters}:
-        return  # whoever built it so has chosen its buffers' dtypes too
-    for module in model.modules():
+    """Convert floating parameters and buffers in place.
+
+    A model in 16 bits then narrows what it is given, so that other numbers can stay as they are.
+    """
+    dtype = dtypes.parameters
+    # Whoever built it in that dtype has chosen its buffers' dtypes too.
+    is_converted = {p.dtype for p in model.parameters() if p.is_floating_point()} == {dtype}
+    for module in () if is_converted else model.modules():
         trains = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
         # Under autocast a frozen module may stay small, as the base of a LoRA model should.
         if dtypes.autocast is None or trains:
-            # In 16 bits, rotary frequencies would misplace distant positions by whole radians.
-            kept = {name: b for name, b in own_buffers(module).items() if "inv_freq" in name}
-            convert_own_tensors(module, partial(_cast, dtypes.parameters))
+            kept = {
+                name: b
+                for name, b in own_buffers(module).items()
+                if _needs_digits(module, name, dtype)
+            }
+            convert_own_tensors(module, partial(_cast, dtype))
             own_buffers(module).update(kept)
+    if dtype.itemsize < 4 and dtypes.autocast is None:
+        for module in model.modules():
+            if (module is model or _is_layer(module)) and not has_pre_hook(module, _narrow_inputs):
+                module.register_forward_pre_hook(_narrow_inputs, with_kwargs=True)
 
 
 def cast_forward(event: Any, proceed: Callable[[], Any], dtype: torch.dtype) -> None:
-    """Wraps the `forward` stage. Floating inputs become `dtype`.
+    """Wraps the `forward` stage, for a model whose parameters are `dtype`.
 
     The loss, or outside training any output, becomes float32.
     """
-    event.batch = map_tensors(partial(_cast, dtype), event.batch)
-    proceed()
+    if dtype.itemsize >= 4:
+        event.batch = map_tensors(partial(_cast, dtype), event.batch)
+    try:
+        proceed()
+    except RuntimeError as error:
+        if dtype.itemsize < 4 and "type" in str(error):
+            error.add_note(
+                f"evtrain: only what enters the model or one of its layers becomes {dtype}. Cast "
+                "a batch's tensor or a constant yourself where it meets a weight in another way."
+            )
+        raise
     if not event.training:
         event.output = map_tensors(partial(_cast, torch.float32), event.output)
     elif isinstance(event.loss, Tensor) and event.loss.dtype != torch.float32:
@@ -49,3 +79,51 @@ def under_autocast(work: Callable[[], Any], dtypes: Dtypes, device: torch.device
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _needs_digits(module: nn.Module, name: str, dtype: torch.dtype) -> bool:
+    """Whether this buffer is a constant that later arithmetic may magnify.
+
+    Rotary frequencies in 16 bits, say, would misplace distant positions by whole radians.
+    """
+    buffer = own_buffers(module)[name]
+    if buffer is None or is_lazy(buffer) or not buffer.is_floating_point() or dtype.itemsize >= 4:
+        return False
+    if _is_torchs(type(module)) or hasattr(module, "track_running_stats"):
+        return False  # their kernels take one dtype
+    # A matrix is multiplied like a weight, unless it is a table of angles or positions.
+    is_vector = buffer.numel() == max(buffer.shape, default=1)
+    if buffer.is_meta or buffer.layout != torch.strided or not buffer.numel():
+        return is_vector
+    if is_persistent(module, name) and torch.equal(buffer.to(dtype).to(buffer.dtype), buffer):
+        return False  # as statistics begin
+    return is_vector or bool(buffer.max() > _LARGEST_WEIGHT)
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.")
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """A larger block may be given float32 on purpose, so only these narrow their inputs."""
+    is_whole = next(module.children(), None) is None or _is_torchs(type(module))
+    weights = module.parameters(recurse=is_parametrized(module))
+    return is_whole and any(weight.is_floating_point() for weight in weights)
+
+
+def _narrow_inputs(module: nn.Module, arguments: Any, options: Any) -> Any:
+    """A forward pre-hook. It stays on the module, since a recomputed pass needs it too."""
+    # Asked each time, since the user may convert the model again.
+    dtype = parameter_dtype(module)
+    only = arguments[0] if len(arguments) == 1 and not options else None
+    if dtype is None or dtype.itemsize >= 4 or (type(only) is Tensor and only.dtype == dtype):
+        return None
+    narrowed = {name: _narrowed(each, dtype) for name, each in options.items()}
+    return tuple(_narrowed(each, dtype) for each in arguments), narrowed
+
+
+def _narrowed(value: Any, dtype: torch.dtype) -> Any:
+    """A container with nothing to narrow stays the same object, since a model may fill it."""
+    wide: list[bool] = []
+    map_tensors(lambda t: wide.append(t.is_floating_point() and t.dtype != dtype), value)
+    return map_tensors(partial(_cast, dtype), value) if any(wide) else value

@@ -12,7 +12,6 @@ from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
 from evtrain.checkpoint.writer import Writer
 from evtrain.concerns import ModelParallel, Resumable, Sharding
-from evtrain.data.batches import default_weight
 from evtrain.data.transfer import Transfer
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.world import world
@@ -34,6 +33,7 @@ from evtrain.loop.schedules import Schedules
 from evtrain.loop.step import Step
 from evtrain.loop.training import Training, announce_error
 from evtrain.loop.verdict import agreed_veto, explain_order
+from evtrain.loop.weighing import Weigher, Weight
 from evtrain.parallel.layout import Layout
 from evtrain.trainer.packs import DEFAULT_PACKS, Pack, choose, with_trace_from_environment
 
@@ -54,7 +54,8 @@ class Trainer(Verbs):
         packs: Packs, their names, and functions or modules with marked handlers.
         without: Names from `DEFAULT_PACKS` to leave out.
         accumulate: Micro-batches in a window, on each rank.
-        weight: `weight(batch)` says how many items the loss is a mean over.
+        weight: What the loss is a mean over: "rows", "tokens", or as many items as `weight(batch)`
+            gives. By default the first steps show it.
         device: By default this rank's accelerator, else the CPU.
     """
 
@@ -68,7 +69,7 @@ class Trainer(Verbs):
         packs: Any = (),
         without: str | Iterable[str] = (),
         accumulate: int = 1,
-        weight: Callable[[Any], float] | None = None,
+        weight: Weight = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(Bus(signals.ALL))
@@ -76,8 +77,8 @@ class Trainer(Verbs):
         require_count("accumulate", accumulate)
         self.phases = form_phases(loss, optimizer)
         self.model, self.loss, self.accumulate = model, all_losses(self.phases), accumulate
-        self.weight = default_weight if weight is None else weight
-        check_function("weight", self.weight, "batch")
+        self._weigher = weigher = Weigher(weight)
+        self.weight: Callable[[Any], float] = lambda batch: weigher.weigh(batch)
         listed = [each for phase in self.phases for each in phase.optimizers]
         # With one phase it is the same list, to which a pack may add the optimizer that it builds.
         self.optimizers = (
@@ -127,13 +128,18 @@ class Trainer(Verbs):
         """Train on one window, a list of this rank's micro-batches, and return its metrics."""
         return self._guarded(self._training.train_step, batches)
 
-    def evaluate(self, data: Iterable[Any], fn: LossFunction | None = None) -> dict[str, float]:
-        """Weighted means by name, over all ranks. `fn(model, batch)` stands in for the loss."""
+    def evaluate(
+        self, data: Iterable[Any], fn: LossFunction | None = None, *, weight: Weight = None
+    ) -> dict[str, float]:
+        """Weighted means by name, over all ranks.
+
+        `fn(model, batch)` stands in for the loss, and `weight` for the trainer's.
+        """
         evaluation = self._evaluation
         if fn is not None:
             check_function("fn", fn, "model", "batch")
         feed = evaluation.feed(data)
-        return self._guarded(evaluation.evaluate, feed, fn or self.loss, False)[0]
+        return self._guarded(evaluation.evaluate, feed, fn or self.loss, False, weight)[0]
 
     def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
         """The model's output for each batch, in the data's order, on the CPU of every rank."""
@@ -296,8 +302,10 @@ class Trainer(Verbs):
         self._changes = changes = Changes(self)
         self._interrupts = interrupts = Interrupts()
         self._writer = writer = Writer(self.world)
-        self._step = step = Step(self, reporter, changes, interrupts, transfer)
-        self._evaluation = evaluation = Evaluation(self, reporter, modes, transfer)
+        self._step = step = Step(self, reporter, changes, interrupts, transfer, self._weigher)
+        self._evaluation = evaluation = Evaluation(
+            self, reporter, modes, transfer, self._weigher, step.buffers
+        )
         self._training = training = Training(self, step, changes, modes, writer)
         data = TrainingData(self, transfer)
         self._persistence = Persistence(self, writer, data, changes, modes, reporter)

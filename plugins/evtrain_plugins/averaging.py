@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from evtrain import ByShard, ConfigError, Pack, Trainer, plain_call, wrap
 from evtrain.errors import require_count
@@ -21,7 +22,10 @@ class Averaging:
 
 
 class _Average(Pack):
-    """Evaluation, prediction and export use the average. Buffers are the model's own."""
+    """Evaluation, prediction and export use the average.
+
+    Running statistics, as in BatchNorm, are averaged with the weights that they describe.
+    """
 
     def declarations(self) -> list[object]:
         return [Averaging()]
@@ -35,11 +39,14 @@ class _Average(Pack):
     def reset_state(self) -> None:
         """Begin the average again. A load that brings none calls this."""
         self._average.clear()
+        self._statistics: dict[str, Tensor] = {}
+        self._slots: dict[str, tuple[nn.Module, str]] = {}
         self._count = 0
         self._version: int | None = None
+        self._statistics_version: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self._average, "count": self._count}
+        return {"weights": self._average, "buffers": self._statistics, "count": self._count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         shards = self._trainer.layout.shards()
@@ -47,7 +54,10 @@ class _Average(Pack):
         self._average.update(
             {k: v.to(shards[k].weight.device) for k, v in state["weights"].items()}
         )
-        self._count, self._version = state["count"], None
+        stored = state.get("buffers", {})  # version 1 has none
+        self._statistics = {name: value.to(self._trainer.device) for name, value in stored.items()}
+        self._find_statistics()
+        self._count, self._version, self._statistics_version = state["count"], None, None
         self._trainer.layout.follow(self._average)
 
     @contextmanager
@@ -58,16 +68,17 @@ class _Average(Pack):
             return
         shards = self._trainer.layout.shards()
         trained = {name: shards[name].weight.clone() for name in self._average}
-        self._put(self._average)
+        live = {name: statistic.clone() for name, statistic in self._live().items()}
+        self._put(self._average, self._statistics)
         self._in_place = True
         try:
             yield
         except BaseException:
             # Other ranks may be gone, so nothing can be spread until training goes on.
-            self._put(trained, spread=self._trainer.world.size == 1)
+            self._put(trained, live, spread=self._trainer.world.size == 1)
             raise
         else:
-            self._put(trained)
+            self._put(trained, live)
         finally:
             self._in_place = False
 
@@ -85,6 +96,7 @@ class _Average(Pack):
     @wrap("step")
     def update(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         updates = event.trainer.state.updates
+        self.before_step()
         proceed()
         self._updated |= event.trainer.state.updates > updates
         if event.last_phase:
@@ -92,11 +104,18 @@ class _Average(Pack):
             if updated:
                 self.after_step(event.count)
 
+    def before_step(self) -> None:
+        """Called before each window's forward passes."""
+
     def after_step(self, step: int) -> None:
         """Called once for each window in which any update was applied."""
         raise NotImplementedError
 
-    def _put(self, pieces: dict[str, Tensor], spread: bool = True) -> None:
+    def _put(
+        self, pieces: dict[str, Tensor], statistics: dict[str, Tensor], spread: bool = True
+    ) -> None:
+        for name, buffer in self._live().items():
+            buffer.copy_(statistics.get(name, buffer))
         layout = self._trainer.layout
         shards = layout.shards()
         # Offloaded shards may still be on their way to the device.
@@ -114,25 +133,45 @@ class _Average(Pack):
         shards = layout.shards()
         for name in layout.assigned:
             if name not in self._average and layout.parameters[name].requires_grad:
-                weight = shards[name].weight
-                # In 16 bits, a small step towards the weight would round to nothing.
-                self._average[name] = weight.to(
-                    torch.promote_types(weight.dtype, torch.float32), copy=True
-                )
+                self._average[name] = _widened(shards[name].weight)
         layout.follow(self._average)
         self._weights = [shards[name].live for name in self._average]
         self._version = layout.version
 
+    def _find_statistics(self) -> None:
+        """By their names in the state dict, which a wrapped module may have changed."""
+        entries = self._trainer.layout.state_entries()
+        names = {id(value): name for name, value in entries.items()}
+        self._slots = {
+            names[id(buffer)]: (module, key)
+            for module in self._trainer.model.modules()
+            if getattr(module, "track_running_stats", False)
+            for key, buffer in module.named_buffers(recurse=False)
+            if id(buffer) in names and buffer.is_floating_point() and not is_lazy(buffer)
+        }
+
+    def _track_statistics(self) -> None:
+        self._statistics_version = self._trainer.layout.version
+        self._find_statistics()
+        for name, statistic in self._live().items():
+            self._statistics.setdefault(name, _widened(statistic))
+
+    def _live(self) -> dict[str, Tensor]:
+        return {name: getattr(module, key) for name, (module, key) in self._slots.items()}
+
     def _move(self, fraction: float) -> None:
         if self._version != self._trainer.layout.version:
             self._track()
+        if self._statistics_version != self._trainer.layout.version:
+            self._track_statistics()
         self._trainer.layout.adopt_edits()
         self._count += 1
-        averages = list(self._average.values())
+        live = self._live()
+        averages = [*self._average.values(), *(self._statistics[name] for name in live)]
         with torch.no_grad():
             weights = [
                 w if w.dtype == a.dtype else w.to(a.dtype)
-                for w, a in zip(self._weights, averages, strict=True)
+                for w, a in zip([*self._weights, *live.values()], averages, strict=True)
             ]
             if averages:
                 foreach_lerp_(averages, weights, fraction)
@@ -150,6 +189,10 @@ class EMA(_Average):
 
     def __repr__(self) -> str:
         return f"EMA({self.decay:g})"
+
+    def before_step(self) -> None:
+        if self._statistics_version is None:
+            self._track_statistics()
 
     @wrap("optimizer_step", fillers=True, queued=True)
     def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
@@ -193,9 +236,20 @@ class SWA(_Average):
             raise ConfigError(
                 "The model has BatchNorm, whose statistics the average needs. Pass data."
             )
-        self._put(self._average)
+        self._put(self._average, self._statistics)
         if norms and data is not None:
-            _renew_statistics(trainer, norms, data, fn or plain_call(trainer.model))
+            # The pass is an evaluation, after which the earlier statistics must not come back.
+            self._in_place = True
+            try:
+                _renew_statistics(trainer, norms, data, fn or plain_call(trainer.model))
+            finally:
+                self._in_place = False
+            self._statistics = {name: _widened(each) for name, each in self._live().items()}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A copy to average in. In 16 bits, a small step would round to nothing."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
 def _renew_statistics(

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
-from evtrain.errors import positive, printable, require_count, unknown
+from evtrain.errors import best_mode, positive, printable, require_count, unknown
 from evtrain.events import EvalEvent, Event, FitEvent, MetricsEvent, TurnEvent
 
 logger = logging.getLogger("evtrain")
@@ -32,27 +32,26 @@ class EarlyStop(_Stopper):
 
     Args:
         metric: A name that `on_metrics` gets from a validation, such as "val/loss".
-        mode: Whether it is best at its "min" or its "max".
+        mode: Whether it is best at its "min" or its "max". Only a loss may leave it out.
         min_delta: An improvement must be larger than this. NaN is never one.
     """
 
     def __init__(
         self,
         metric: str = "val/loss",
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         patience: int = 3,
         min_delta: float = 0.0,
     ) -> None:
         if not isinstance(metric, str):
             raise ConfigError(f'EarlyStop\'s metric is {metric!r}. Give a name, as "val/loss".')
-        if mode not in ("min", "max"):
-            raise unknown("mode", mode, ["min", "max"])
+        self.mode = best_mode("EarlyStop", metric, mode)
         require_count("EarlyStop's patience", patience)
         if not isinstance(min_delta, int | float) or not 0 <= min_delta < math.inf:
             raise ConfigError(f"EarlyStop's min_delta is {min_delta!r}. Give a number, 0 or more.")
-        self.metric, self.mode, self.patience, self.min_delta = metric, mode, patience, min_delta
+        self.metric, self.patience, self.min_delta = metric, patience, min_delta
         self._validating = False
-        self._counted: dict[str, Any] = {"metric": [metric, mode], "best": None, "waited": 0}
+        self._counted: dict[str, Any] = {"metric": [metric, self.mode], "best": None, "waited": 0}
         self._latest: tuple[int, dict[str, Any]] | None = None
 
     def __repr__(self) -> str:

@@ -39,14 +39,14 @@ def encoding(x):
 def test_each_kind_of_batch_is_weighed_moved_and_cast_but_not_changed(pack, unpack):
     def loss(model, batch):
         assert type(batch) is type(batches[0])
-        assert (unpack(batch).dtype, unpack(batch).device) == (torch.bfloat16, model.w.device)
+        assert (unpack(batch).dtype, unpack(batch).device) == (torch.float32, model.w.device)
         return line_loss(model, unpack(batch))
 
-    batches = [pack(rows(4)), pack(rows(0, 0, 0))]
-    trainer = line_trainer(loss=loss, accumulate=2, packs=["bf16-true"])
+    batches = [pack(rows(4).double()), pack(rows(0, 0, 0).double())]
+    trainer = line_trainer(loss=loss, accumulate=2, packs=["32-true"])
     trainer.fit(batches)
     assert trainer.model.w.item() == -1
-    assert unpack(batches[0]).dtype == torch.float32
+    assert unpack(batches[0]).dtype == torch.float64
 
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 0]])
@@ -58,6 +58,8 @@ IDS = torch.tensor([[5, 6, 7], [8, 9, 0]])
         ({"input_ids": IDS, "labels": torch.tensor([[5, 6, 7], [8, 9, -100]])}, 3),
         ({"input_ids": IDS, "labels": torch.tensor([[-100, -100, 7], [8, 9, -100]])}, 2),
         ({"input_ids": IDS, "labels": torch.tensor([[6, 7, 1], [9, 0, -100]])}, 5),
+        ({"tokens": IDS, "labels": IDS}, 4),
+        ({"input_ids": IDS, "mask": IDS * 0 + 1, "labels": IDS * 0 + 1}, 6),
         ({"input_ids": IDS, "labels": torch.tensor([1, -100])}, 1),
         ({"input_ids": IDS, "labels": torch.full((2, 3), -100)}, 0),
         ({"input_ids": IDS, "labels": torch.zeros(2, 3)}, 2),

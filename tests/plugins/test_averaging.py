@@ -21,7 +21,7 @@ from tests.helpers import (
     weights,
     with_batch_norm,
 )
-from tests.sharding.backends import everywhere, under
+from tests.sharding.backends import each_on_ranks, everywhere, under
 
 pytestmark = pytest.mark.device
 
@@ -58,6 +58,38 @@ def test_ema_through_a_veto_a_thaw_validation_and_a_resume(backend, tmp_path):
         assert_same(load_file(tmp_path / "model.safetensors"), average)
 
 
+@each_on_ranks(["ddp", "fsdp", "zero3"], plain=True)
+def test_running_statistics_are_averaged_with_the_weights(backend, tmp_path):
+    average = weights(with_batch_norm())
+
+    def follow(event):
+        for name, value in weights(event.trainer).items():
+            average[name] = average[name].lerp(value, 0.2) if value.is_floating_point() else value
+
+    for limit in ({"steps": 2}, {"epochs": 1}):
+        packs = [ema := EMA(0.8), Checkpoint(tmp_path / "run")]
+        trainer = under(backend, with_batch_norm(), packs=packs)
+        trainer.on("post_step", follow)
+        trainer.fit(loader(24), loader(5), val_every=1, **limit)
+    assert_same(ema.full_state_dict(), average)
+    (expected := with_batch_norm().eval()).load_state_dict(average)
+    assert trainer.evaluate(loader(5))["loss"] == pytest.approx(mse(expected, dataset(5)[:]).item())
+    if trainer.world.rank == 0:
+        assert main(["checkpoint", "export", str(tmp_path / "run"), str(tmp_path)]) == 0
+        assert_same(load_file(tmp_path / "model.safetensors"), average)
+
+
+def test_swa_averages_running_statistics_as_torchs_can():
+    trainer = quiet(with_batch_norm(), packs=[swa := SWA(start=1)])
+    trainer.fit(loader(36))
+    averaged = AveragedModel(expected := with_batch_norm(), use_buffers=True)
+    for _ in steps_by_hand(expected):
+        averaged.update_parameters(expected)
+    averaged.module[1].num_batches_tracked.fill_(12)
+    assert_same(swa.full_state_dict(), averaged.module)
+    assert_same(trainer, expected)
+
+
 def test_a_slow_average_of_16_bit_weights_still_moves():
     trainer = line_trainer(packs=[EMA(0.999), "bf16-true"])
     trainer.model.w.data += 64
@@ -87,6 +119,7 @@ def test_swa_renews_batch_norm():
     (expected := with_batch_norm()).load_state_dict(trainer.full_state_dict())
     update_bn(loader(15), expected)
     assert_same(trainer, expected)
+    assert_same(swa.full_state_dict(), expected)
 
 
 def test_wrong_averages_are_refused():

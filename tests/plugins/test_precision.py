@@ -6,7 +6,14 @@ from torch import nn
 
 import evtrain
 from evtrain import DEFAULT_PACKS, ConfigError, NonFiniteError, Trainer, per_rank
-from evtrain_plugins import ClipNorm, NonFinite, Precision
+from evtrain_plugins import (
+    ActivationCheckpointing,
+    ClipNorm,
+    Compile,
+    NonFinite,
+    Precision,
+    Teacher,
+)
 from tests.helpers import (
     Net,
     assert_ranks_agree,
@@ -20,6 +27,7 @@ from tests.helpers import (
     rows,
     sgd,
 )
+from tests.sharding.backends import each_on_ranks, under
 
 pytestmark = pytest.mark.device
 MODES = {
@@ -46,7 +54,7 @@ def test_each_mode_is_the_hand_written_loop_bit_for_bit(mode):
     for batch in [*loader(), *loader()]:
         optimizer.zero_grad()
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
-            loss = mse(expected, [part.to(device, dtype) for part in batch])
+            loss = mse(expected, [batch[0].to(device, dtype), batch[1].to(device)])
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
@@ -160,9 +168,61 @@ def test_the_order_of_packs_changes_neither_weights_nor_logs():
     assert trainer.train_step([next(iter(loader()))])["loss"] < 10
 
 
-def test_rotary_frequencies_keep_their_precision():
-    model = Net()
-    model.register_buffer("inv_freq", torch.tensor([0.1234567]), persistent=False)
-    model.register_buffer("other", torch.ones(1))
-    quiet(model, packs=["bf16-true"]).fit(loader(3))
-    assert (model.inv_freq.dtype, model.other.dtype) == (torch.float32, torch.bfloat16)
+class Positions(nn.Module):
+    """Constants of each kind, between layers that take one dtype."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.norm, self.last = nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
+        self.norm.running_var.uniform_(1, 2)
+        self.register_buffer("theta", torch.rand(4), persistent=False)
+        self.register_buffer("schedule", torch.rand(1, 4))
+        self.register_buffer("angles", torch.rand(3, 4) * 4096)
+        self.register_buffer("graph", torch.rand(4, 4))
+
+    def forward(self, x):
+        x = self.norm(self.first(x) @ self.graph)
+        return self.last(x * (4096 * self.theta).cos() * self.schedule + self.angles[0].sin())
+
+
+@each_on_ranks(["fsdp", "zero2"], plain=True)
+def test_constants_keep_their_precision_whatever_their_names(backend):
+    trainer = under(backend, Positions(), packs=["bf16-true"])
+    trainer.fit(loader(12))
+    assert trainer.state.updates == trainer.state.step
+    for name in ("theta", "schedule", "angles"):
+        assert torch.equal(getattr(trainer.model, name).cpu(), getattr(Positions(), name))
+
+
+@each_on_ranks(["fsdp", "zero3"], plain=True)
+def test_numbers_that_never_enter_the_model_keep_their_precision(backend):
+    def loss(model, batch):
+        x, reference = batch
+        assert model(x).dtype == torch.bfloat16
+        margin = (reference[:, 0] - reference[:, 1]).mean()
+        return {"loss": model(x).mean() * margin, "margin": margin}
+
+    trainer = under(backend, loss=loss, packs=["bf16-true", ActivationCheckpointing()])
+    batch = torch.ones(2, 5), torch.tensor([[-1000.0, -1001.5]] * 2)
+    assert trainer.train_step([batch])["margin"] == 1.5
+
+
+@pytest.mark.parametrize("packs", [[], [Compile(backend="eager", fullgraph=True)]])
+def test_inputs_are_narrowed_wherever_they_enter(packs):
+    def loss(model, batch):
+        x = batch[0]
+        hidden = model.first(x) + teacher(x) + model.blocks[0](torch.ones(7, device=x.device))
+        return (model.head(hidden) + model(x=x)).mean()
+
+    teacher = nn.utils.parametrizations.weight_norm(nn.Linear(5, 7, bias=False))
+    trainer = quiet(Net(), loss, packs=["bf16-true", Teacher(teacher), *packs])
+    trainer.fit(loader(6))
+    assert trainer.state.updates == 2
+    assert trainer.model.float()(torch.ones(5, device=trainer.device)).dtype == torch.float32
+
+
+def test_a_number_that_meets_a_weight_by_hand_gets_advice():
+    trainer = quiet(Net(), lambda m, b: (b[0] @ m.first.weight.T).mean(), packs=["bf16-true"])
+    with pytest.raises(RuntimeError, match="only what enters the model"):
+        trainer.fit(loader(3))

@@ -28,7 +28,7 @@ def scored(trainer, scores):
     ],
 )
 def test_it_stops_after_its_patience(options, scores, epochs, best):
-    stop = EarlyStop("score", patience=2, **options)
+    stop = EarlyStop("score", patience=2, **{"mode": "min", **options})
     trainer = scored(line_trainer(packs=[stop]), scores)
     trainer.on("on_epoch_end", lambda event: trainer.evaluate(DATA), once=1)
     trainer.fit(DATA, DATA, epochs=6)
@@ -37,7 +37,7 @@ def test_it_stops_after_its_patience(options, scores, epochs, best):
 
 def test_resumes_stop_where_one_run_would_and_stay_stopped(tmp_path, caplog):
     for steps in (1, 3, 4, 5, 7, 20, 20):
-        packs = [Checkpoint(tmp_path), EarlyStop("score", patience=3)]
+        packs = [Checkpoint(tmp_path), EarlyStop("score", "min", patience=3)]
         trainer = scored(line_trainer(packs=packs), [1, 2, 3, 4, 5, 6])
         trainer.fit(DATA, DATA, steps=steps)
         assert trainer.state.step == min(steps, 8)
@@ -58,6 +58,13 @@ def test_early_stopping_reads_no_window(monkeypatch):
     monkeypatch.setattr("evtrain.loop.reporting.MetricsEvent.sampled", lambda self, _: self)
     trainer.fit(DATA * 3, DATA)
     assert seen == [6]
+
+
+def test_only_a_loss_needs_no_mode():
+    assert {EarlyStop(name).mode for name in ("val/loss", "val/task_loss", "val/1.loss")} == {"min"}
+    for name in ("val/accuracy", "val/loss_reduction", "val/gloss"):
+        with pytest.raises(ConfigError, match='mode="min" or mode="max"'):
+            EarlyStop(name)
 
 
 def test_bad_input_is_refused():

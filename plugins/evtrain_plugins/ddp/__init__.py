@@ -1,30 +1,76 @@
 """Data parallelism: the whole model on every rank."""
 
+import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from evtrain import Layout, Pack, Trainer, replace, torch_internals, wrap
+from evtrain import ConfigError, Layout, Pack, Trainer, replace, torch_internals, wrap
 from evtrain.concerns import Sharding
+from evtrain.errors import unknown
 from evtrain.events import BackwardEvent, PrepareEvent
 from evtrain.sharding import place
 from evtrain_plugins.ddp.buckets import Buckets
+
+_PASSED_ON = (
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "bucket_cap_mb",
+    "bucket_cap_mb_list",
+    "batched_grad_copy",
+    "lazy_bucket_allocation",
+)
+# The trainer places the model, chooses the group, and keeps weights and buffers equal.
+_NEEDLESS = (
+    "device_ids",
+    "output_device",
+    "dim",
+    "process_group",
+    "init_sync",
+    "broadcast_buffers",
+    "forward_sync_buffers",
+    "check_reduction",
+    "static_graph",
+)
+_REFUSED = {
+    "mixed_precision": "Precision() does that under every backend",
+    "device_mesh": "the trainer's own mesh says which ranks divide the data",
+    "skip_all_reduce_unused_params": "ranks that used different parameters would hang",
+    **dict.fromkeys(
+        ["delay_all_reduce_named_params", "param_to_hook_all_reduce"],
+        "it would average on every micro-batch, not once in a window",
+    ),
+}
 
 
 class DDP(Pack):
     """Every rank holds the whole model, and gradients are averaged once per window.
 
     That overlaps with the last backward pass. A parameter that no rank used keeps `grad=None`, as
-    on one process. Any `options` go to torch's DistributedDataParallel, which then does the work.
+    on one process. `options` are those of torch's DistributedDataParallel, which then does the
+    work, unless they only promise it a graph that never changes.
     """
 
     name = "ddp"
 
     def __init__(self, **options: Any) -> None:
-        self._options = options
+        known = inspect.signature(DistributedDataParallel).parameters
+        for name, value in options.items():
+            if name not in known or name == "module":
+                raise unknown("option of DDP", name, known.keys() - {"module"})
+            if name not in _PASSED_ON and name not in _NEEDLESS and value not in (None, False):
+                reason = _REFUSED.get(name, "evtrain has not been tested with it")
+                raise ConfigError(f"DDP cannot take {name}: {reason}. Leave it out.")
+        self._group = options.get("process_group")
+        self._options = {name: options[name] for name in _PASSED_ON if name in options}
+        # torch would take these promises on trust, and average wrongly if a window broke them.
+        # The buckets search no graph either, and need no promise.
+        is_static = options.get("static_graph") or not options.get("find_unused_parameters", True)
+        self._uses_torch = bool(self._options) and not is_static
 
     def applies(self, trainer: Trainer) -> bool:
         return trainer.world.size > 1
@@ -35,13 +81,18 @@ class DDP(Pack):
     @replace("prepare")
     def replicate(self, event: PrepareEvent) -> Layout:
         trainer = event.trainer
+        peers = [trainer.mesh.world_rank(rank) for rank in range(trainer.mesh.data_size)]
+        if self._group is not None and dist.get_process_group_ranks(self._group) != peers:
+            raise ConfigError(
+                f"DDP's process_group is not the data-parallel ranks, {peers}. Leave it out."
+            )
         list(place(trainer, broadcast=True))
         # NCCL cannot reduce sparse gradients, which the buckets make dense.
         needs_buckets = trainer.device.type != "cpu" and _with_sparse_gradients(trainer.model)
-        if self._options and not needs_buckets:
+        if self._uses_torch and not needs_buckets:
             self._layout: ReplicatedLayout = TorchLayout(trainer, self._options)
         else:
-            self._layout = ReplicatedLayout(trainer)
+            self._layout = ReplicatedLayout(trainer, self._options.get("bucket_cap_mb"))
         return self._layout
 
     @wrap("backward", fillers=True)
@@ -61,8 +112,18 @@ class ReplicatedLayout(Layout):
     _reduced: list[tuple[int, int] | None]
     _missing: set[int]
 
+    def __init__(self, trainer: Trainer, bucket_mb: float | None = None) -> None:
+        self._bucket_mb, self._equal = bucket_mb, set(trainer.model.parameters())
+        super().__init__(trainer)
+
     def track(self) -> None:
         super().track()
+        for parameter in self.model.parameters():
+            if parameter not in self._equal:  # it has joined since, with each rank's own values
+                dense, group = parameter.data.contiguous(), self.mesh.data_group(parameter.device)
+                dist.broadcast(dense, self.mesh.world_rank(0), group)
+                parameter.data.copy_(dense)
+        self._equal = set(self.model.parameters())
         self._trainable: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         vars(self).pop("_buckets", None)
         self._note_reduced([], complete=False)
@@ -70,7 +131,7 @@ class ReplicatedLayout(Layout):
     @cached_property
     def _buckets(self) -> Buckets:
         group = self.mesh.data_group(self.device)
-        return Buckets(self._trainable, _with_sparse_gradients(self.model), group)
+        return Buckets(self._trainable, _with_sparse_gradients(self.model), group, self._bucket_mb)
 
     def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
         """Run a window's last backward pass, averaging the gradients as they come."""
@@ -142,8 +203,13 @@ class TorchLayout(ReplicatedLayout):
             torch_internals.remove_ddp_hooks(self.module)
         self.module, self._reducing = None, False
         if self._trainable:
-            group: dict[str, Any] = {"process_group": self.mesh.data_group(self.device)}
-            self.module = DistributedDataParallel(_Gate(self.model), **group | self._options)
+            # The ranks agree already, and their caches may differ in size.
+            self.module = DistributedDataParallel(
+                _Gate(self.model),
+                process_group=self.mesh.data_group(self.device),
+                init_sync=False,
+                **self._options,
+            )
             # The trainer broadcasts buffers itself, after each update.
             self.module.will_sync_module_buffers = lambda: False
 

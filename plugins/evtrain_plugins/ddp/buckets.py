@@ -55,10 +55,17 @@ class _Bucket:
 class Buckets:
     """The ranks reduce the same buckets in the same order, whichever parameters each has used."""
 
-    def __init__(self, parameters: list[Tensor], sparse: set[Tensor], group: Any) -> None:
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        sparse: set[Tensor],
+        group: Any,
+        megabytes: float | None = None,
+    ) -> None:
         self._sparse, self._group, self._ranks = sparse, group, dist.get_world_size(group)
         # Last layers first, which is how a backward pass usually meets them.
-        self._buckets = list(map(_Bucket, _in_buckets(parameters[::-1])))
+        limit = BUCKET_BYTES if megabytes is None else megabytes * 2**20
+        self._buckets = list(map(_Bucket, _in_buckets(parameters[::-1], limit)))
         self._works: list[Any] = []
         self._reducing = False
         # The ids of the parameters that a pass has ever reached. Only those are waited for.
@@ -161,12 +168,12 @@ class Buckets:
         return late
 
 
-def _in_buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+def _in_buckets(parameters: list[Tensor], limit: float) -> Iterator[list[Tensor]]:
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for parameter in parameters:
         members, size = filling.pop(parameter.dtype, ([], 0))
         members.append(parameter)
-        if size + parameter.nbytes >= BUCKET_BYTES:
+        if size + parameter.nbytes >= limit:
             yield members
         else:
             filling[parameter.dtype] = members, size + parameter.nbytes
