@@ -29,28 +29,44 @@ class OptimizerModes:
 
 
 class PretrainedParts:
-    """The parts of a model that are in eval mode only because `from_pretrained` left them so.
-
-    They are woken when the trainer is built, so that any mode set afterwards is the user's.
-    """
+    """The parts of a model that are in eval mode only because `from_pretrained` left them so."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._asleep: list[tuple[nn.Module, nn.Module]] = []
-        for holder in () if _all_in_eval_mode(model) else model.modules():
-            # peft keeps a trained prompt beside its base model, not inside.
-            part: Any = getattr(type(holder), "get_base_model", lambda own: own)(holder)
-            # One that was built from its config has no path, and began in training mode.
-            is_loaded = hasattr(part, "save_pretrained") and getattr(part, "name_or_path", 1) != ""
-            if is_loaded and not part.training:
-                self._asleep.append((holder, part))
-        self.wake()
+        self._asleep = {} if _all_in_eval_mode(model) else dict(_loaded_in_eval_mode(model))
+        # A later `eval()` is the user's word, but would change nothing that could be seen. So
+        # until training begins, one layer that acts alike in both modes is in training mode.
+        self._witnesses = {
+            part: layer
+            for part in self._asleep
+            for layer in part.modules()
+            if type(layer) in (nn.Linear, nn.Conv2d, nn.ModuleList)
+        }
+        for layer in self._witnesses.values():
+            layer.training = True
 
     def wake(self) -> None:
         """Put those that now hold something trainable in training mode."""
-        for holder, part in self._asleep:
-            if not part.training and any(p.requires_grad for p in holder.parameters()):
+        for part, holder in list(self._asleep.items()):
+            witness = self._witnesses.pop(part, None)
+            if part.training or (witness is not None and not witness.training):
+                del self._asleep[part]
+            elif any(parameter.requires_grad for parameter in holder.parameters()):
+                del self._asleep[part]
                 part.train()
-        self._asleep = [(holder, part) for holder, part in self._asleep if not part.training]
+            elif witness is not None:
+                witness.training = False
+
+
+def _loaded_in_eval_mode(holder: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """The outermost ones, each with the module that holds what is trained for it."""
+    # peft keeps a trained prompt beside its base model, not inside.
+    part: Any = getattr(type(holder), "get_base_model", lambda own: own)(holder)
+    # One that was built from its config has no path, and began in training mode.
+    if hasattr(type(part), "save_pretrained") and getattr(part, "name_or_path", None) != "":
+        yield from () if part.training else [(part, holder)]
+    else:
+        for child in holder.children():
+            yield from _loaded_in_eval_mode(child)
 
 
 def enter_training_mode(model: nn.Module) -> None:

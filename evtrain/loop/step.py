@@ -48,7 +48,7 @@ class Step:
         self._reporter, self._changes = reporter, changes
         self._interrupts, self._transfer = interrupts, transfer
         self.weigher, self.buffers = weigher, WindowBuffers(trainer.model)
-        self._pretrained, self._version = PretrainedParts(trainer.model), 0
+        self.pretrained, self._version = PretrainedParts(trainer.model), 0
         self.under_way = False
         # The handler that last made the host read the norm before the update, for `explain()`.
         self.norm_reader: Subscription | None = None
@@ -151,7 +151,7 @@ class Step:
             refresh(self._trainer)
         if layout.version != self._version:
             self._version = layout.version
-            self._pretrained.wake()
+            self.pretrained.wake()
             self.buffers.find()
         layout.drop_gradients()
         if self._needs.undo:

@@ -42,6 +42,7 @@ class Training:
         self._trainer.layout.catch_up()
         self._changes.training = True
         enter_training_mode(self._trainer.model)
+        self._step.pretrained.wake()
 
     def end(self) -> None:
         self._changes.training = False

@@ -50,14 +50,18 @@ class Weigher:
 
     def tally(self, batch: Any) -> Tally:
         """It is empty for a batch that has only its rows to count."""
-        counts = {count: count(batch) for count in token_counts(batch)}
+        counts: Tally = {count: count(batch) or 0 for count in token_counts(batch)}
         if not counts:
             return {}
         tally: Tally = {self.chosen: self.weigh(batch), "default": self._first(batch)}
-        tally |= {count: n for count, n in counts.items() if count.key == "labels"}
+        tally |= {
+            count: n
+            for count, n in counts.items()
+            if isinstance(count, Count) and count.key == "labels"
+        }
         if self.given is None:
             tally["rows"] = count_rows(batch)
-        return tally | counts  # type: ignore[operator]
+        return tally | counts
 
     def choose(self, way: Count | str) -> None:
         self.chosen, self.settled = way, True

@@ -21,6 +21,7 @@ from evtrain.torch_internals import (
 
 # Up to here, rounding an entry to 16 bits moves it by an eighth at most.
 _LARGEST_WEIGHT = 64
+_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def cast_model(model: nn.Module, dtypes: Dtypes) -> None:
@@ -89,8 +90,9 @@ def _needs_digits(module: nn.Module, name: str, dtype: torch.dtype) -> bool:
     buffer = own_buffers(module)[name]
     if buffer is None or is_lazy(buffer) or not buffer.is_floating_point() or dtype.itemsize >= 4:
         return False
-    if _is_torchs(type(module)) or hasattr(module, "track_running_stats"):
-        return False  # their kernels take one dtype
+    is_torchs = _is_torchs(type(module)) and type(module) not in _CONTAINERS
+    if is_persistent(module, name) and (is_torchs or hasattr(module, "track_running_stats")):
+        return False  # the state of a layer whose kernel takes one dtype
     # A matrix is multiplied like a weight, unless it is a table of angles or positions.
     is_vector = buffer.numel() == max(buffer.shape, default=1)
     if buffer.is_meta or buffer.layout != torch.strided or not buffer.numel():

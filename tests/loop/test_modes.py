@@ -46,7 +46,8 @@ def test_the_base_of_a_peft_model_trains_in_training_mode(config, pretrained):
 def test_a_body_under_a_new_head_trains_in_training_mode_once_it_is_thawed(pretrained):
     model = with_head(pretrained())
     assert modes_while_training(quiet(model, head_loss), model) == {True}
-    trainer = quiet(model := with_head(pretrained().requires_grad_(False)), head_loss)
+    trainer = quiet(model := with_head(pretrained()), head_loss)
+    trainer.freeze("body")
     assert modes_while_training(trainer, model.body) == {False}
     trainer.unfreeze("body")
     assert modes_while_training(trainer, model.body) == {True}
@@ -57,8 +58,8 @@ def test_a_mode_that_the_user_has_set_stays(pretrained):
     model.body.eval()
     assert modes_while_training(trainer, model.body) == {False}
     (model := with_head(pretrained())).train()
-    model.body.transformer.h.eval()
-    assert modes_while_training(quiet(model, head_loss), model.body.transformer.h) == {False}
+    model.body.transformer.eval()
+    assert modes_while_training(quiet(model, head_loss), model.body.transformer) == {False}
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
     model = with_head(transformers.GPT2LMHeadModel(config).eval())
     assert modes_while_training(quiet(model, head_loss), model.body) == {False}
