@@ -1,13 +1,16 @@
 """What a `Dtypes` declaration means for a model and a batch, whichever pack applies it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
 
 from evtrain.concerns import Dtypes
 from evtrain.data.batches import map_tensors
@@ -22,6 +25,9 @@ from evtrain.torch_internals import (
 # Up to here, rounding an entry to 16 bits moves it by an eighth at most.
 _LARGEST_WEIGHT = 64
 _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# An older torch cannot differentiate these for a 16-bit prediction and a float32 target.
+_LOSSES_PROMOTE = torch.__version__ >= "2.13"
+_REGRESSION_LOSSES = (F.mse_loss, F.smooth_l1_loss)
 
 
 def cast_model(model: nn.Module, dtypes: Dtypes) -> None:
@@ -56,15 +62,8 @@ def cast_forward(event: Any, proceed: Callable[[], Any], dtype: torch.dtype) -> 
     """
     if dtype.itemsize >= 4:
         event.batch = map_tensors(partial(_cast, dtype), event.batch)
-    try:
+    with nullcontext() if dtype.itemsize >= 4 or _LOSSES_PROMOTE else _PromotingLosses():
         proceed()
-    except RuntimeError as error:
-        if dtype.itemsize < 4 and "type" in str(error):
-            error.add_note(
-                f"evtrain: only what enters the model or one of its layers becomes {dtype}. Cast "
-                "a batch's tensor or a constant yourself where it meets a weight in another way."
-            )
-        raise
     if not event.training:
         event.output = map_tensors(partial(_cast, torch.float32), event.output)
     elif isinstance(event.loss, Tensor) and event.loss.dtype != torch.float32:
@@ -76,6 +75,14 @@ def under_autocast(work: Callable[[], Any], dtypes: Dtypes, device: torch.device
         return work()
     with torch.autocast(device.type, dtypes.autocast):
         return work()
+
+
+class _PromotingLosses(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _REGRESSION_LOSSES:
+            dtype = torch.promote_types(args[0].dtype, args[1].dtype)
+            args = args[0].to(dtype), args[1].to(dtype), *args[2:]
+        return func(*args, **kwargs or {})
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from evtrain import ConfigError, Pack, Trainer, VetoIf, on, veto, wrap
 from evtrain.concerns import Dtypes, LossScale
 from evtrain.errors import require_count, unknown
-from evtrain.events import BatchEvent, PrepareEvent, StepEvent, UpdateEvent
+from evtrain.events import BatchEvent, ExceptionEvent, PrepareEvent, StepEvent, UpdateEvent
 from evtrain.toolkit import cast_forward, cast_model, under_autocast
 
 _MODES = {
@@ -73,6 +73,15 @@ class Precision(Pack):
     def convert_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         work = partial(under_autocast, proceed, self.dtypes, event.trainer.device)
         cast_forward(event, work, self.dtypes.parameters)
+
+    @on("on_exception")
+    def explain_mismatch(self, event: ExceptionEvent) -> None:
+        dtype, error = self.dtypes.parameters, event.error
+        if dtype.itemsize < 4 and type(error) is RuntimeError and "type" in str(error):
+            error.add_note(
+                f"evtrain: only what enters the model or one of its layers becomes {dtype}. Where "
+                "an operation takes one dtype, cast its operands yourself: prediction.float()."
+            )
 
 
 class LossScaling(Pack):

@@ -54,7 +54,8 @@ def test_each_mode_is_the_hand_written_loop_bit_for_bit(mode):
     for batch in [*loader(), *loader()]:
         optimizer.zero_grad()
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
-            loss = mse(expected, [batch[0].to(device, dtype), batch[1].to(device)])
+            prediction = expected(batch[0].to(device, dtype))
+            loss = nn.functional.mse_loss(prediction.float(), batch[1].to(device))
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
@@ -220,6 +221,14 @@ def test_inputs_are_narrowed_wherever_they_enter(packs):
     trainer.fit(loader(6))
     assert trainer.state.updates == 2
     assert trainer.model.float()(torch.ones(5, device=trainer.device)).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["l1", "smooth_l1", "binary_cross_entropy_with_logits"])
+def test_torchs_losses_take_a_float32_target(name):
+    criterion = getattr(nn.functional, name, None) or getattr(nn.functional, f"{name}_loss")
+    trainer = quiet(Net(), lambda m, b: criterion(m(b[0]), b[1].sigmoid()), packs=["bf16-true"])
+    trainer.fit(loader(3))
+    assert trainer.state.updates == 1
 
 
 def test_a_number_that_meets_a_weight_by_hand_gets_advice():
