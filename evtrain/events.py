@@ -179,11 +179,16 @@ class BatchEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class BackwardEvent(Event):
-    """`loss` is what to differentiate: it already holds the batch's share and the loss scale."""
+    """`loss` is what to differentiate: it already holds the batch's share and the loss scale.
+
+    The pass is `final` if it is the window's last, and no handler of any rank could change its
+    gradients before they are finished. A backend may then reduce them as they come.
+    """
 
     loss: Tensor
     batch: Any
     last: bool
+    final: bool
     filler: bool
     retain_graph: bool | None
     create_graph: bool

@@ -7,6 +7,7 @@ from evtrain.bus import wrap
 from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
+from evtrain.parallel.drift import Drift
 from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
@@ -16,6 +17,7 @@ from evtrain.trainer.packs import Pack
 
 __all__ = [
     "Box",
+    "Drift",
     "Idle",
     "Objective",
     "Region",

@@ -69,7 +69,8 @@ def export(options: argparse.Namespace) -> None:
         present = target.listing()
         if name in present and not options.force:
             raise CheckpointError(f"{target}/{name} exists. Choose another path, or pass --force.")
-        sources = _weight_keys(common, options.trained)
+        names, stored_at = _parameter_keys(common), _weight_keys(common, options.trained)
+        sources = {key: stored_at[name] for key, name in names.items()}
         stored = reader.decode(common["buffers"])
         buffers: dict[str, Tensor] = {
             key: value for key, value in stored.items() if isinstance(value, Tensor)
@@ -79,7 +80,7 @@ def export(options: argparse.Namespace) -> None:
             buffers |= {key: value.to(buffers[key].dtype) for key, value in averaged.items()}
         outlines = {key: Outline(value.dtype, tuple(value.shape)) for key, value in buffers.items()}
         for key, source in sources.items():
-            shape = common["shapes"][common["tied"].get(key, key)]
+            shape = common["shapes"][names[key]]
             outlines[key] = Outline(reader.dtype(source), tuple(shape))
 
         def fetch(key: str) -> Tensor:
@@ -114,7 +115,14 @@ def _weight_keys(common: dict[str, Any], trained: bool) -> dict[str, str]:
     for state in _averages(common, trained):
         weights = state["weights"]
         keys |= {name: f"{weights['key']}/{name}" for name in weights["names"]}
-    return keys | {name: keys[first] for name, first in common["tied"].items()}
+    return keys
+
+
+def _parameter_keys(common: dict[str, Any]) -> dict[str, str]:
+    """The parameters' names by their keys in the model's `state_dict`, where it has them."""
+    keys: dict[str, str] = common.get("keys", {})
+    names, covered = {name: name for name in common["shapes"]} | common["tied"], set(keys.values())
+    return keys | {key: name for key, name in names.items() if name not in covered}
 
 
 def add_command(commands: Any) -> None:

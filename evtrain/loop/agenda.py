@@ -7,6 +7,13 @@ from typing import NamedTuple
 from evtrain import signals
 from evtrain.bus import Bus, Stage, Subscription
 
+_AFTER_BACKWARD = (
+    signals.backward,
+    signals.post_backward,
+    signals.micro_batch,
+    signals.finish_gradients,
+)
+
 
 class Needs(NamedTuple):
     """Handlers may differ by rank. What any rank needs, all ranks do."""
@@ -18,6 +25,7 @@ class Needs(NamedTuple):
     undo: bool  # a guard can drop a window that has run
     norm: bool  # a handler may read the norm on one rank alone, or after clipping
     metrics: bool  # someone listens to on_metrics
+    backward_handlers: bool  # a user's, between a backward pass and the finished gradients
     gradient_listeners: bool  # someone listens to pre_optimizer_step
     clip_handlers: bool  # a user's, on clip
     clip_in_kernel: bool  # nobody would see that the clip is left to the optimizer's kernel
@@ -58,6 +66,11 @@ class Agenda:
             or any(s in waiting for s in clippers)
             or any(not _belongs_to_a_backend(s) for s in steppers),
             metrics=bool(self._intervals),
+            backward_handlers=any(
+                not _belongs_to_a_backend(s) and s.verb != "replace"
+                for point in _AFTER_BACKWARD
+                for s in handlers(point)
+            ),
             gradient_listeners=bool(handlers(update, "on")),
             clip_handlers=any(s in clippers for s in watching),
             clip_in_kernel=bus.observer is None and not watching,

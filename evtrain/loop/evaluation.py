@@ -136,6 +136,8 @@ class Evaluation:
         feed.begin(None)
         batches, weight = 0, 0.0
         for index in count():
+            if feed.source.refills:
+                self._transfer.wait()
             fetched, _ = fetch(trainer, feed, 1, training=False)
             agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1))
             window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, notes)

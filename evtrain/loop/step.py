@@ -229,6 +229,7 @@ class Step:
             loss=loss if scale == 1 else loss * scale,
             batch=event.batch,
             last=event.last,
+            final=event.last and not self._needs.backward_handlers,
             filler=event.filler,
             retain_graph=event.retain_graph,
             create_graph=event.create_graph,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.concerns import Resumable
-from evtrain.errors import RunMismatchError, printable, require_count, unknown
+from evtrain.errors import RunMismatchError, best_mode, printable, require_count, unknown
 from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
 from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, finished_in, manifest, saved_in
 
@@ -31,7 +31,7 @@ class Checkpoint(Pack):
         every: Steps, or a `timedelta`, between saves. By default, after each epoch.
         keep: How many of the newest to keep, or None for all.
         best: A validation metric, such as "val/loss". Its best checkpoint is kept too.
-        mode: Whether that metric is best at its "min" or its "max".
+        mode: Whether that metric is best at its "min" or its "max". Only a loss needs none.
         keep_schedule: If this run's learning rates or schedulers differ from those that the
             checkpoint's run began with, use this run's. Otherwise that is an error.
         restart_data: If the stored position cannot be found in the data, begin the epoch again.
@@ -44,7 +44,7 @@ class Checkpoint(Pack):
         keep: int | None = 3,
         *,
         best: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         keep_schedule: bool = False,
         restart_data: bool = False,
     ) -> None:
@@ -52,10 +52,11 @@ class Checkpoint(Pack):
             require_count("Checkpoint's every", every)
         if keep is not None:
             require_count("Checkpoint's keep", keep)
-        if mode not in ("min", "max"):
-            raise unknown("mode", mode, ["min", "max"])
         self._run, self._every, self._keep = Folder(dir), every, keep
-        self._metric, self._sign = best, 1 if mode == "min" else -1
+        self._metric, self._sign = (
+            best,
+            1 if best_mode("Checkpoint", best or "loss", mode) == "min" else -1,
+        )
         self._keep_schedule, self._restart_data = keep_schedule, restart_data
         self._rejected: set[Saved] = set()
 

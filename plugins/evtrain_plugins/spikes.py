@@ -3,9 +3,10 @@
 import logging
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from evtrain import Pack, on, veto
+from evtrain import Pack, on, veto, wrap
 from evtrain.errors import positive, printable, require_count
 from evtrain.events import BatchEvent, StepEvent, UpdateEvent
 from evtrain.toolkit import Samples, means
@@ -51,9 +52,11 @@ class SpikeGuard(Pack):
         self._losses.clear()
 
     # Not at pre_backward, where a later listener may still change the loss.
-    @on("post_backward")
-    def note_loss(self, event: BatchEvent) -> None:
-        self._losses[_prefix(event)].append((event.loss.detach().reshape(()), event.weight))
+    @wrap("micro_batch", fillers=True)
+    def note_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        proceed()
+        if not event.filler:
+            self._losses[_prefix(event)].append((event.loss.detach().reshape(()), event.weight))
 
     @veto("pre_optimizer_step", pure=True)
     def guard(self, event: UpdateEvent) -> str | None:

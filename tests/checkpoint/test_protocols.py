@@ -6,11 +6,13 @@ from collections import deque
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import evtrain
 from evtrain import CheckpointError, ConfigError, on_metric
+from evtrain.cli import main
 from evtrain_plugins import Checkpoint
 from tests.conftest import on_ranks
 from tests.helpers import (
@@ -346,3 +348,19 @@ def test_a_rollback_gives_a_handler_its_one_turn_back_but_not_the_one_that_rolls
     )
     trainer.fit(loader())
     assert (early, late) == ([0], [3, 3])
+
+
+def test_an_export_has_the_models_own_keys(tmp_path):
+    def build():
+        return nn.Sequential(checkpoint_wrapper(Net()))
+
+    (trainer := quiet(build())).fit(loader(6))
+    trainer.save(tmp_path / "saved")
+    assert main(["checkpoint", "export", *(str(tmp_path / n) for n in ("saved", "out"))]) == 0
+    (loaded := build()).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    assert_same(loaded, trainer, tolerance=0)
+
+
+def test_the_best_checkpoint_by_anything_but_a_loss_needs_a_mode(tmp_path):
+    with pytest.raises(ConfigError, match="best when low or when high"):
+        Checkpoint(tmp_path, best="val/accuracy")

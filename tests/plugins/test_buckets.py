@@ -1,5 +1,6 @@
 """The default DDP overlaps, searches for nothing, and is right when usage changes."""
 
+import gc
 import warnings
 from unittest import mock
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from evtrain import split
+from evtrain import ConfigError, split
 from evtrain_plugins.ddp import buckets
 from tests.helpers import (
     Net,
@@ -21,6 +22,7 @@ from tests.helpers import (
     quiet,
     record,
 )
+from tests.sharding.backends import each, under
 
 pytestmark = pytest.mark.device
 small_buckets = mock.patch.object(buckets, "BUCKET_BYTES", 100)
@@ -89,12 +91,49 @@ def test_a_resume_on_three_ranks_rounds_alike(tmp_path):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("signal", ["pre_backward", "post_step", "between_steps"])
 def test_a_step_on_a_list_takes_one_message_and_still_stops_at_once(signal):
-    trainer, data = quiet(Net(), device="cpu"), split(list(loader(48)))
+    trainer, data = quiet(Net(), device="cpu"), split(list(loader(72)))
     counts = record(trainer, "pre_step", lambda event: trainer.world.exchanges)
     if trainer.world.rank == 1:
-        trainer.on(signal, lambda event: trainer.stop(), once=4)
+        trainer.on(signal, lambda event: trainer.stop(), once=8)
     with mock.patch.object(buckets, "ONE_HOP_BYTES", 2**22):
         trainer.fit(data)
-        assert [count - counts[0] for count in counts] == [0, 1, 2, 3]
+        # The first windows also check the weights.
+        assert [count - counts[4] for count in counts[4:]] == [0, 1, 2, 3]
         trainer.fit(data)
-    assert_same(trainer, plain_loop(Net(), loader(48), window=2))
+    assert_same(trainer, plain_loop(Net(), loader(72), window=2))
+
+
+@pytest.mark.ranks(2)
+@each(["ddp", "ddp-torch", "oss"])
+def test_a_listeners_edit_of_its_own_ranks_gradients_is_averaged_and_wakes_no_layer(backend):
+    def shift(model, by):
+        for parameter in (p for p in model.parameters() if p.grad is not None):
+            parameter.grad.data.add_(by)
+
+    trainer = under(backend, with_spare())
+    trainer.on("post_backward", lambda event: shift(event.model, trainer.world.rank / 5))
+    trainer.fit(loader(24))
+    expected = plain_loop(with_spare(), loader(24), window=2, edit=lambda m: shift(m, 0.1))
+    assert_same(trainer, expected)
+
+
+@pytest.mark.ranks(2)
+def test_freezing_and_thawing_leave_no_old_buckets_behind():
+    def alive():
+        gc.collect()
+        return sum(type(each) is buckets.Buckets for each in gc.get_objects())
+
+    trainer, before = quiet(Net()), alive()
+    trainer.on("post_step", lambda event: event.model.head.requires_grad_(event.step % 2 == 1))
+    trainer.fit(loader(36))
+    assert alive() == before + 1
+
+
+@pytest.mark.ranks(2)
+def test_a_forward_pass_that_sets_a_weight_from_its_own_batch_is_refused():
+    def loss(model, batch):
+        model.head.bias.data.copy_(batch[1].mean(0))
+        return mse(model, batch)
+
+    with pytest.raises(ConfigError, match=r"head\.bias differs between the ranks"):
+        quiet(Net(), loss).fit(loader())

@@ -13,7 +13,7 @@ from evtrain import ConfigError, Layout, Pack, Trainer, replace, torch_internals
 from evtrain.concerns import Sharding
 from evtrain.errors import unknown
 from evtrain.events import BackwardEvent, PrepareEvent
-from evtrain.sharding import place
+from evtrain.sharding import Drift, place
 from evtrain_plugins.ddp.buckets import Buckets
 
 _PASSED_ON = (
@@ -97,7 +97,7 @@ class DDP(Pack):
 
     @wrap("backward", fillers=True)
     def reduce_last(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        if event.last:
+        if event.final:
             self._layout.reduce_during(event, proceed)
         else:
             proceed()
@@ -106,14 +106,13 @@ class DDP(Pack):
 class ReplicatedLayout(Layout):
     """Whole tensors on every rank of the data-parallel group."""
 
-    # As the last backward pass left them: whether all gradients were averaged, what they were,
-    # and the indices of those that this rank had no part in.
-    _complete: bool
-    _reduced: list[tuple[int, int] | None]
-    _missing: set[int]
+    # After a backward pass that has averaged: the parameters that this rank had no gradient for,
+    # and whether some gradient came too late.
+    _reduced: tuple[list[Tensor], bool] | None = None
 
     def __init__(self, trainer: Trainer, bucket_mb: float | None = None) -> None:
         self._bucket_mb, self._equal = bucket_mb, set(trainer.model.parameters())
+        self._drift = Drift(trainer.model, trainer.world)
         super().__init__(trainer)
 
     def track(self) -> None:
@@ -125,8 +124,8 @@ class ReplicatedLayout(Layout):
                 parameter.data.copy_(dense)
         self._equal = set(self.model.parameters())
         self._trainable: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
-        vars(self).pop("_buckets", None)
-        self._note_reduced([], complete=False)
+        if old := vars(self).pop("_buckets", None):
+            old.close()
 
     @cached_property
     def _buckets(self) -> Buckets:
@@ -135,40 +134,37 @@ class ReplicatedLayout(Layout):
 
     def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
         """Run a window's last backward pass, averaging the gradients as they come."""
-        if self._one_hop():
+        if self._buckets.is_small:
             backward()
-            return
-        missing, late = self._buckets.reduce(backward)
-        self._note_reduced(missing, complete=not late)
+        else:
+            self._reduced = self._buckets.reduce(backward)
 
     def finish_gradients(self) -> None:
-        """Handlers may have changed gradients since, or have run a backward pass of their own."""
-        if self._one_hop():
+        self._check_drift()
+        reduced, self._reduced = self._reduced, None
+        if reduced is None and self._buckets.is_small:
             self._buckets.reduce_in_one_hop()
             return
-        now, reduced = self._stamps(), self._reduced
-        changed = {index for index, stamp in enumerate(now) if stamp != reduced[index]}
-        missing = {i for i, p in enumerate(self._trainable) if p.grad is None}
-        own = (missing | (self._missing - changed), bool(changed) or not self._complete)
-        ranks = self.world.exchange("finishing gradients", own)
-        if any(again for _, again in ranks):
+        missing, late = reduced or self._buckets.reduce()
+        ids = set(map(id, missing))
+        own = {index for index, p in enumerate(self._trainable) if id(p) in ids} if ids else set()
+        ranks = self.world.exchange("finishing gradients", (own, late))
+        if any(late for _, late in ranks):
             # What the ranks share already is unchanged by a second average.
             self._buckets.reduce()
         for index in set.intersection(*(unused for unused, _ in self.mesh.data_peers(ranks))):
             self._trainable[index].grad = None
-        self._complete, self._missing = False, set()
 
-    def _one_hop(self) -> bool:
-        return self._buckets.is_small
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        self._reduced = None
 
-    def _note_reduced(self, missing: list[Tensor], complete: bool) -> None:
-        ids = set(map(id, missing))
-        self._missing = {i for i, p in enumerate(self._trainable) if id(p) in ids} if ids else set()
-        self._complete, self._reduced = complete, self._stamps()
-
-    def _stamps(self) -> list[tuple[int, int] | None]:
-        gradients = (parameter.grad for parameter in self._trainable)
-        return [None if g is None else (id(g), torch_internals.version(g)) for g in gradients]
+    def _check_drift(self) -> None:
+        if self._drift.windows_left and self.mesh.model_size == 1:
+            self._drift.clear()
+            for name in self.names:
+                self._drift.note(name, self.parameters[name])
+            self._drift.check()
 
 
 class _Gate(nn.Module):
@@ -229,11 +225,7 @@ class TorchLayout(ReplicatedLayout):
         for parameter in self._trainable:
             if parameter.grad is not None and not parameter.grad.requires_grad:
                 parameter.grad = parameter.grad.detach()
-        self._reducing = False
-        self._note_reduced([], complete=True)
-
-    def _one_hop(self) -> bool:
-        return False
+        self._reducing, self._reduced = False, ([], False)
 
 
 def _with_sparse_gradients(model: nn.Module) -> set[Any]:

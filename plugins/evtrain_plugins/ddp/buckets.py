@@ -122,6 +122,11 @@ class Buckets:
             if not count:
                 parameter.grad = None
 
+    def close(self) -> None:
+        """The next buckets get the same nodes, whose hooks would keep these alive."""
+        while self._nodes:
+            self._nodes.pop()[1].remove()
+
     @cached_property
     def _received(self) -> Tensor:
         flat = self._buckets[0].flat
@@ -132,8 +137,7 @@ class Buckets:
         for bucket in self._buckets:
             for parameter in bucket.parameters:
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
-                node.register_hook(partial(self._arrive, bucket, id(parameter)))
-                yield node
+                yield node, node.register_hook(partial(self._arrive, bucket, id(parameter)))
 
     def _arrive(self, bucket: _Bucket, parameter: int, *gradients: Any) -> None:
         if not self._reducing:
@@ -163,8 +167,8 @@ class Buckets:
                 if parameter.grad is not None:
                     late.add(id(parameter))
                     view.add_(parameter.grad)
-                # `data` has a version counter of its own, and a handler may assign to its `data`.
-                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view.data
+                # Never the view itself, whose `data` a handler might assign.
+                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view.detach()
         return late
 
 

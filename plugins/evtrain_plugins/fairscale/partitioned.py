@@ -80,6 +80,10 @@ class OSSLayout(_Partitioned):
         self._replicated.finish_gradients()
         self.compare_weights()
 
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        self._replicated.drop_gradients()
+
     gradients = Layout.gradients
     norm = Layout.norm
     read_gradient = Layout.read_gradient
