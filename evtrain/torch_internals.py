@@ -182,11 +182,6 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def fsdp_gathering_stream(root: Any) -> Any:
-    """Where `fully_shard` reads the shards. It waits for writes only as a forward pass begins."""
-    return root._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream
-
-
 def gradient_shape(node: Any, index: int) -> list[int]:
     """The shape of the tensor that this node of a graph made."""
     return list(node._input_metadata[index].shape)

@@ -1,9 +1,12 @@
 """Finding a forward pass that changes its weights by the batch, and so differently on each rank."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
-from evtrain.distributed.world import World
+from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError
 
 _CHECKED_WINDOWS = 3
@@ -29,9 +32,10 @@ class Drift:
     """Compares the ranks' whole weights in the first windows. Each would keep only its own shard's
     part of a change, and the weight would be a patchwork."""
 
-    def __init__(self, model: nn.Module, world: World) -> None:
-        self._world = world
-        self.windows_left = _CHECKED_WINDOWS if world.size > 1 else 0
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._world = mesh.world
+        # Ranks that divide a model hold different weights anyway.
+        self.windows_left = _CHECKED_WINDOWS if mesh.data_size > 1 and mesh.model_size == 1 else 0
         self._sums: dict[str, Tensor] = {}
         # A row is limited whenever it is read, so it does not matter where that was done before.
         self._exempt = {f"{n}.weight" for n, m in model.named_modules() if renormalises(m)}
@@ -39,6 +43,15 @@ class Drift:
     def note(self, name: str, whole: Tensor) -> None:
         if self.windows_left and name not in self._exempt and is_plain(whole):
             self._sums[name] = 31 * self._sums.get(name, 0) + checksum(whole)
+
+    @contextmanager
+    def noting_changes(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Note those of the weights that change inside."""
+        before = {name: checksum(each) for name, each in weights.items() if is_plain(each)}
+        yield
+        for name, total in before.items():
+            if checksum(weights[name]) != total:
+                self.note(name, weights[name])
 
     def clear(self) -> None:
         self._sums = {}

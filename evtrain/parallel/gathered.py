@@ -35,8 +35,8 @@ class Gathered:
         # Set by a backward pass with create_graph, whose graph has no hooks to gather the unit.
         self.in_new_graph = False
         self._entered = False
-        unit.register_forward_pre_hook(self._enter, prepend=True)
-        unit.register_forward_hook(self._leave)
+        unit.register_forward_pre_hook(torch.compiler.disable(self._enter), prepend=True)
+        unit.register_forward_hook(torch.compiler.disable(self._leave))
 
     def is_in_model(self) -> bool:
         """Whether the modules hold the very tensors that their forward pass had."""
@@ -62,7 +62,6 @@ class Gathered:
         if self._pieces:
             foreach_copy_(self._weights, self._pieces)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, unit: nn.Module, inputs: Any) -> None:
         self._entered = True
         if not self._homes:
@@ -78,7 +77,6 @@ class Gathered:
             if not whole.is_set_to(home):  # it was assigned again while the unit was recomputed
                 whole.data = home
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _leave(self, unit: nn.Module, inputs: Any, output: Any) -> Any:
         self._entered = False
         self.write_back()

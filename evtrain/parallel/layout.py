@@ -211,6 +211,7 @@ class Layout:
             self.follow_model()
 
     def has_other_parameters(self) -> bool:
+        """Whether the model's parameters are no longer those that `track` has noted."""
         now = dict(self.named_parameters())
         return now.keys() != self.parameters.keys() or any(
             parameter is not self.parameters[name] for name, parameter in now.items()

@@ -213,7 +213,7 @@ def _refuse_unless_loaded(module: nn.Module, path: str, tensor: Tensor) -> None:
         if int(checksum(getattr(module, path.rpartition(".")[2]))) == wrong:
             raise ConfigError(
                 f"A constructor changed {path} on the meta device, in a way that cannot be "
-                f"repeated. {_REMEDY} Inside FSDP().init_context(), calls to nn.init are kept."
+                f"repeated. {_REMEDY} Inside a pack's init_context(), nn.init calls are kept."
             )
         handle.remove()
 

@@ -54,7 +54,7 @@ class ShardedLayout(Layout):
         self._gathered_units: list[Gathered] = []
         self.assigned = {}
         super().__init__(trainer)
-        self.drift = Drift(self.model, self.world)
+        self.drift = Drift(self.model, self.mesh)
         # Parameters are about to be replaced, so state from earlier training is set aside.
         self._early_state = {
             (name, optimizer): optimizer.state.pop(self.parameters[name], {})

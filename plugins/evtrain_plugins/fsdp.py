@@ -28,7 +28,7 @@ from evtrain.sharding import (
     require_runnable,
     take_over,
 )
-from evtrain.torch_internals import fsdp_gathering_stream, has_gradient_hooks, local
+from evtrain.torch_internals import has_gradient_hooks, local
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REMEDY = "choose other units with FSDP(blocks=...), or use DDP()."
@@ -202,8 +202,7 @@ class FSDPLayout(ShardedLayout):
         for unit in self._gathered_units:
             if unit.is_in_model():  # so handlers could change it since the forward pass
                 unit.write_back()
-        computing = torch.get_device_module(self.device).current_stream()
-        fsdp_gathering_stream(self.root).wait_stream(computing)
+        self._finish_writing()
         recomputed: set[Tensor] = set()
         self._recomputed = recomputed
         needed: list[Any] = [unit.module for unit in self._gathered_units if unit.in_new_graph]
@@ -220,6 +219,16 @@ class FSDPLayout(ShardedLayout):
         if needed or any(parameter.grad is not None for parameter in recomputed):
             # Any backward pass through the root ends by reducing what is left in every block.
             self.root(torch.zeros((), device=self.device, requires_grad=True).clone).backward()
+
+    def _finish_writing(self) -> None:
+        """torch reads shards on its own stream, which waits for writes only before a forward."""
+        device = torch.get_device_module(self.device)
+        try:  # the private names only save a wait on the host
+            gathering = self._units[0]._get_fsdp_state()._comm_ctx.all_gather_copy_in_stream
+        except AttributeError:
+            device.synchronize()
+        else:
+            gathering.wait_stream(device.current_stream())
 
     def _keep_whole(self, units: list[Any], keep: bool) -> None:
         for unit in units:

@@ -64,7 +64,8 @@ def kernels_and_reads():
 
 def order_of_a_later_step(trainer):
     batch = next(iter(loader()))
-    trainer.train_step([batch])
+    for _ in range(4):  # the first windows also make state, and check the weights
+        trainer.train_step([batch])
     with kernels_and_reads() as seen:
         trainer.on("post_optimizer_step", lambda event: seen.append("post_optimizer_step"))
         trainer.train_step([batch])

@@ -1,4 +1,7 @@
+from unittest import mock
+
 import pytest
+import torch
 from torch import nn
 
 from evtrain import ConfigError
@@ -35,3 +38,11 @@ def test_what_cannot_be_sharded_is_refused():
         quiet(Net(), packs=[FairScale("fsdp")], device="cpu")
     with pytest.raises(ConfigError, match="Did you mean 'sddp'"):
         FairScale("sdp")
+
+
+@pytest.mark.ranks(2)
+def test_a_step_never_waits_for_the_whole_device():
+    trainer = quiet(Net(), packs=[FSDP()])
+    with mock.patch.object(torch.get_device_module(trainer.device), "synchronize") as waits:
+        trainer.fit(loader(6))
+    assert (trainer.state.updates, waits.call_count) == (1, 0)

@@ -283,10 +283,6 @@ def test_an_optimizer_is_right_or_refused_if_it_needs_shapes(backend, name):
             under(backend, optimizer=make)
         return
     trainer = under(backend, optimizer=make)
-    if (name, backend) == ("Adafactor", "fsdp"):
-        with pytest.raises(ConfigError, match="Adafactor fails on FSDP's sharded tensors"):
-            trainer.fit(loader(12))
-        return
     trainer.fit(loader(12))
     # Muon orthogonalises in bf16, whose rounding is 4e-3 of an update of 1e-3.
     tolerance = 5e-5 if name == "Muon" else 1e-6

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from evtrain import ConfigError, Layout, Pack, Trainer, replace, torch_internals, wrap
 from evtrain.concerns import Sharding
 from evtrain.errors import unknown
-from evtrain.events import BackwardEvent, PrepareEvent
+from evtrain.events import BackwardEvent, LossFunction, PrepareEvent
 from evtrain.sharding import Drift, place
 from evtrain_plugins.ddp.buckets import Buckets
 
@@ -112,7 +113,7 @@ class ReplicatedLayout(Layout):
 
     def __init__(self, trainer: Trainer, bucket_mb: float | None = None) -> None:
         self._bucket_mb, self._equal = bucket_mb, set(trainer.model.parameters())
-        self._drift = Drift(trainer.model, trainer.world)
+        self._drift = Drift(trainer.model, trainer.mesh)
         super().__init__(trainer)
 
     def track(self) -> None:
@@ -132,6 +133,12 @@ class ReplicatedLayout(Layout):
         group = self.mesh.data_group(self.device)
         return Buckets(self._trainable, _with_sparse_gradients(self.model), group, self._bucket_mb)
 
+    def call(self, fn: LossFunction, batch: Any) -> Any:
+        if not (self._drift.windows_left and torch.is_grad_enabled()):
+            return fn(self.model, batch)
+        with self._drift.noting_changes(self.parameters):
+            return fn(self.model, batch)
+
     def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
         """Run a window's last backward pass, averaging the gradients as they come."""
         if self._buckets.is_small:
@@ -140,7 +147,7 @@ class ReplicatedLayout(Layout):
             self._reduced = self._buckets.reduce(backward)
 
     def finish_gradients(self) -> None:
-        self._check_drift()
+        self._drift.check()
         reduced, self._reduced = self._reduced, None
         if reduced is None and self._buckets.is_small:
             self._buckets.reduce_in_one_hop()
@@ -158,13 +165,7 @@ class ReplicatedLayout(Layout):
     def drop_gradients(self) -> None:
         super().drop_gradients()
         self._reduced = None
-
-    def _check_drift(self) -> None:
-        if self._drift.windows_left and self.mesh.model_size == 1:
-            self._drift.clear()
-            for name in self.names:
-                self._drift.note(name, self.parameters[name])
-            self._drift.check()
+        self._drift.clear()
 
 
 class _Gate(nn.Module):
