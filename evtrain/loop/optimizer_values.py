@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from evtrain.parallel.layout import Shard
@@ -108,6 +109,8 @@ class Converter:
                 return id(self._shards[value["name"]].held)
             case "like":
                 return self._shards[value["name"]].state_from(value["piece"], value["piece"].dtype)
+            case "distributed":
+                return self._distributed_again(value)
             case "mapping":
                 return dict(self.from_plain(value["pairs"]))
         module, name = value["class"]
@@ -121,13 +124,31 @@ class Converter:
         return rebuilt
 
     def _distributed(self, tensor: Any) -> Any:
-        if all(placement.is_replicate() for placement in tensor.placements):
+        if not tensor.ndim:
             return local(tensor)
         for name, shard in self._shards.items():
             held: Any = shard.held
             if shard.mirrors("", tensor) and held.placements == tensor.placements:
                 return {_KIND: "like", "name": name, "piece": local(tensor)}
-        return tensor
+        if any(placement.is_partial() for placement in tensor.placements):
+            return tensor
+        return {
+            _KIND: "distributed",
+            "piece": local(tensor),
+            "shape": list(tensor.shape),
+            "divided_along": [getattr(placement, "dim", None) for placement in tensor.placements],
+        }
+
+    def _distributed_again(self, stored: dict[str, Any]) -> Any:
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        held = [shard.held for shard in self._shards.values() if isinstance(shard.held, DTensor)]
+        if not held:  # only a replicated one is offered to another layout
+            return stored["piece"]
+        placements = [Replicate() if d is None else Shard(d) for d in stored["divided_along"]]
+        whole = torch.empty(stored["shape"], device="meta")
+        piece, mesh = stored["piece"].contiguous(), held[0].device_mesh
+        return DTensor.from_local(piece, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 def _rebuilt(container: Any, convert: Callable[[Any], Any]) -> Any:

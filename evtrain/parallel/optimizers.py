@@ -114,7 +114,8 @@ def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str,
     for key, value in whole.items():
         if source.mirrors(key, value):
             # A model on the meta device has state there too, which means zeros.
-            state[key] = shard.state_from(torch.zeros(()) if value.is_meta else shard.cut(value))
+            piece = torch.zeros(()) if value.is_meta else shard.cut(value)
+            state[key] = shard.state_from(piece, None if value.is_floating_point() else value.dtype)
         else:
             state[key] = shard.on_its_device(key, value, optimizer.param_groups[group])
 

@@ -39,6 +39,9 @@ class WholeReductions(TorchFunctionMode):
             return _on_local_tensors(function, args, kwargs or {})
         if type(result) in (list, tuple):
             return type(result)(map(_finished, result))
+        if _is_partial(result) and result.itemsize < 4 and not function.__name__.endswith("_"):
+            # Each rank has rounded its share to 16 bits, which one process does only to the sum.
+            result = function(*map_tensors(_replicated, args), **(kwargs or {}))
         return _finished(result)
 
 
@@ -55,13 +58,22 @@ def _on_local_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return made
 
 
-def _finished(value: Any) -> Any:
+def _is_partial(value: Any) -> bool:
     placements = getattr(value, "placements", ()) if isinstance(value, Tensor) else ()
-    if not any(each.is_partial() for each in placements):
-        return value
+    return any(each.is_partial() for each in placements)
+
+
+def _finished(value: Any) -> Any:
+    return _replicated(value, only_partial=True) if _is_partial(value) else value
+
+
+def _replicated(tensor: Any, only_partial: bool = False) -> Any:
+    if local(tensor) is tensor:
+        return tensor
     from torch.distributed.tensor import Replicate
 
-    return value.redistribute(placements=[Replicate() if p.is_partial() else p for p in placements])
+    wanted = [p if only_partial and not p.is_partial() else Replicate() for p in tensor.placements]
+    return tensor.redistribute(placements=wanted)
 
 
 class SharedDraws:
