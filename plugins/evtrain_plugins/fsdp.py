@@ -123,22 +123,22 @@ class FSDPLayout(ShardedLayout):
     def __init__(self, trainer: Trainer, settings: FSDP) -> None:
         blocks = find_blocks(trainer.model, settings.blocks, untied=True)
         _refuse_tensor_hooks(trainer.model)
+        self._shard_size = settings.shard_size or trainer.world.size
+        replicas = trainer.world.size // self._shard_size
+        trainer.world.ensure_process_group()
+        mesh = init_device_mesh(
+            trainer.device.type, (replicas, self._shard_size), mesh_dim_names=("replicate", "shard")
+        )
+        sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
+        require_runnable(trainer, "FSDP", sharded)
         take_over(trainer, "FSDP")
         super().__init__(trainer)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self._shard_size = settings.shard_size or self.world.size
-        replicas = self.world.size // self._shard_size
-        self.world.ensure_process_group()
-        mesh = init_device_mesh(
-            self.device.type, (replicas, self._shard_size), mesh_dim_names=("replicate", "shard")
-        )
         offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
         options: dict[str, Any] = {
             "mesh": mesh if replicas > 1 else mesh["shard"],
             "offload_policy": offload if settings.offload else OffloadPolicy(),
         }
-        sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
-        require_runnable(trainer, "FSDP", sharded)
         self.root = Objective(self.model)
         for unit in place(trainer, blocks, broadcast=True):
             for parameter in unit.parameters():

@@ -32,18 +32,24 @@ def seeded(build, seed=0):
     return build()
 
 
-def plain_loop(build, make, loss, batches, order=(0, 2, 1, 3)):
+def plain_loop(build, make, loss, batches, halves=((0, 2), (1, 3))):
+    """It sums each window's gradients in two halves, and so rounds as two ranks do."""
     model = seeded(build)
     optimizer = make(model)
     getattr(optimizer, "train", bool)()
     for start in range(0, len(batches), WINDOW):
-        model.zero_grad()
-        for index in order:
-            # Batch statistics are those of the first rank, which has every other batch.
-            buffers = [(b, b.clone()) for b in model.buffers()] if index % 2 else []
-            (loss(model, copy.deepcopy(batches[start + index])) / WINDOW).backward()
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
+        sums = {}
+        for half in halves:
+            model.zero_grad()
+            for index in half:
+                # Batch statistics are those of the first rank, which has every other batch.
+                buffers = [(b, b.clone()) for b in model.buffers()] if index % 2 else []
+                (loss(model, copy.deepcopy(batches[start + index])) / WINDOW).backward()
+                for buffer, before in buffers:
+                    buffer.data.copy_(before)
+            sums |= {p: sums.get(p, 0) + p.grad for p in model.parameters() if p.grad is not None}
+        for parameter, gradient in sums.items():
+            parameter.grad = gradient
         optimizer.step()
     getattr(optimizer, "eval", bool)()
     return weights(model)
@@ -111,6 +117,5 @@ def test_an_optimizer(backend, name, tmp_path):
             pytest.skip(f"refused under {backend}")
         if (error := distance(actual, expected)) > 1e-3 * trained:
             # Some magnify rounding. The plain loop then differs as much from itself.
-            assert error < 3 * distance(
-                plain_loop(perceptron, make, mse, batches, range(4)), expected
-            )
+            reordered = plain_loop(perceptron, make, mse, batches, ((0, 1), (2, 3)))
+            assert error < 3 * distance(reordered, expected)
