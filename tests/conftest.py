@@ -59,9 +59,9 @@ def on_ranks(size, function, on_gpu=False, /, **arguments):
     if key not in _pools:
         _pools[key] = Pool(*key)
     if failure := _pools[key].run(function, arguments):
-        _pools.pop(key).close()
         if failure.startswith(SKIPPED):
             pytest.skip(failure.removeprefix(SKIPPED))
+        _pools.pop(key).close()
         pytest.fail(failure, pytrace=False)
 
 

@@ -72,10 +72,10 @@ class Pool:
             self.connections.append(ours)
 
     def run(self, function, arguments):
-        """Run a test on every rank. Returns the first failure, after which the pool is spent."""
+        """Run a test on every rank. Returns a skip, or a failure, after which the pool is spent."""
         for connection in self.connections:
             connection.send((function.__module__, function.__name__, arguments))
-        waiting = list(self.connections)
+        waiting, skips = list(self.connections), []
         while waiting:
             ready = wait(waiting, WATCHDOG_SECONDS)
             if not ready:
@@ -84,15 +84,15 @@ class Pool:
                 waiting.remove(connection)
                 rank = self.connections.index(connection)
                 try:
-                    if failure := connection.recv():
-                        return (
-                            failure
-                            if failure.startswith(SKIPPED)
-                            else f"On rank {rank}:\n{failure}"
-                        )
+                    answer = connection.recv()
                 except EOFError:
                     return f"Rank {rank} died."
-        return None
+                if answer and not answer.startswith(SKIPPED):
+                    return f"On rank {rank}:\n{answer}"
+                skips += [answer] if answer else []
+        if 0 < len(skips) < len(self.connections):
+            return f"Only some ranks skip it. {skips[0]}"
+        return skips[0] if skips else None
 
     def close(self):
         for process in self.processes:
