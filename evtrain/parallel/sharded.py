@@ -132,6 +132,14 @@ class ShardedLayout(Layout):
             found = named.get(id(frame.f_locals.get("self")), found)
         return found
 
+    def loss_used_shards(self) -> ConfigError:
+        """For a loss that was worked out from a parameter while it was not gathered."""
+        return ConfigError(
+            f"The loss uses a parameter outside its block's forward pass, where {self.lockstep} "
+            "holds only a shard of it. For a penalty on the weights, use weight decay, work it out "
+            "in the block and collect it with OwnLosses, or use DDP()."
+        )
+
     def watch_calls(self, units: Sequence[nn.Module]) -> None:
         """These modules gather their parameters when called, so all ranks must call them alike."""
         self._watches_calls = self.world.size > 1

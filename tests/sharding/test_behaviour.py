@@ -344,6 +344,20 @@ def test_a_handler_that_clamps_a_weight(backend):
 
 
 @two_ranks
+@each(["fsdp", "zero3"])
+def test_a_penalty_on_sharded_parameters_is_refused(backend):
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(5, size)) for size in (5, 5, 3)))
+
+    def penalised(model, batch):
+        return mse(model, batch) + sum(p.square().sum() for p in model.parameters())
+
+    trainer = quiet(build(), penalised, packs=[pack(backend)])
+    with pytest.raises(ConfigError, match="outside its block's forward pass"):
+        trainer.fit(loader())
+
+
+@two_ranks
 @each(["zero3"])
 def test_an_edit_of_a_parameter_that_is_not_there_is_refused(backend):
     trainer = under(backend)

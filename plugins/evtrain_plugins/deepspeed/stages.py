@@ -188,8 +188,13 @@ class PartitionedParameters(EngineLayout):
         gathering = self.engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
         if gathering is not None:
             gathering.wait_stream(torch.get_device_module(self.device).current_stream())
-        with self._small_parameters_kept():
-            super().backward(loss, retain_graph)
+        try:
+            with self._small_parameters_kept():
+                super().backward(loss, retain_graph)
+        except RuntimeError as error:
+            if "invalid gradient" in str(error) and "[0]" in str(error):  # for an empty tensor
+                raise self.loss_used_shards() from error
+            raise
         self._large.end_backward()
 
     def bind(self, shards: dict[str, Shard]) -> None:
