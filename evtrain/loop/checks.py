@@ -34,6 +34,15 @@ def check_shardable(model: nn.Module) -> None:
             )
 
 
+def require_optimizers(given: Iterable[object]) -> None:
+    for optimizer in given:
+        if not hasattr(optimizer, "param_groups"):
+            raise ConfigError(
+                f"The optimizer is {describe(optimizer)}, which has no param_groups. Pass a torch "
+                "optimizer or a list."
+            )
+
+
 def check_optimizers(model: nn.Module, phases: Iterable[Sequence[Optimizer]]) -> None:
     """Each phase's optimizers. Phases may share a parameter, but none may step it twice."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -46,10 +55,6 @@ def check_optimizers(model: nn.Module, phases: Iterable[Sequence[Optimizer]]) ->
 
 
 def _check_optimizer(optimizer: Optimizer, names: dict[int, str], seen: set[int]) -> None:
-    if not hasattr(optimizer, "param_groups"):
-        raise ConfigError(
-            f"The optimizer is {describe(optimizer)}. Pass a torch optimizer or a list."
-        )
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if id(parameter) not in names:
             raise ConfigError(

@@ -37,7 +37,6 @@ class OptimizerState:
         self._at_first = {
             id(each): {k: v for k, v in attributes_of(each) if isinstance(v, _SCALARS)}
             for each in self._optimizers
-            if hasattr(each, "param_groups")
         }
 
     def state_dict(self) -> list[dict[str, Any]]:

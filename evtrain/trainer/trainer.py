@@ -18,7 +18,7 @@ from evtrain.distributed.world import world
 from evtrain.errors import ConfigError, Terminated, check_function, require_count
 from evtrain.events import LossFunction
 from evtrain.loop.changes import Changes
-from evtrain.loop.checks import check_model, check_optimizers, check_shardable
+from evtrain.loop.checks import check_model, check_optimizers, check_shardable, require_optimizers
 from evtrain.loop.evaluation import Evaluation, plain_call
 from evtrain.loop.feeding import TrainingData, read_batches
 from evtrain.loop.fit import Fit
@@ -80,6 +80,7 @@ class Trainer(Verbs):
         self._weigher = weigher = Weigher(weight)
         self.weight: Callable[[Any], float] = lambda batch: weigher.weigh(batch)
         listed = [each for phase in self.phases for each in phase.optimizers]
+        require_optimizers(listed)
         # With one phase it is the same list, to which a pack may add the optimizer that it builds.
         self.optimizers = (
             self.phases[0].optimizers if len(self.phases) == 1 else [*dict.fromkeys(listed)]

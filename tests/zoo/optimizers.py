@@ -44,5 +44,9 @@ def constructions(name):
     def inner(model):
         return torch.optim.AdamW(model.parameters(), 0.01)
 
-    firsts = (lambda model: [*model.parameters()], for_muon, matrices, lambda model: model, inner)
+    def stateless(model):
+        return torch.optim.SGD(model.parameters(), 0.01)
+
+    firsts = [lambda model: [*model.parameters()], for_muon, matrices, lambda model: model]
+    firsts += [inner, stateless]
     return [lambda model, first=first: kind(first(model), **options) for first in firsts]
