@@ -21,6 +21,7 @@ from evtrain.loop.job import Job
 from evtrain.loop.model_state import read_piece
 from evtrain.loop.optimizer_values import Converter, attributes_of, extras_of, set_attribute
 from evtrain.parallel.layout import Shard
+from evtrain.parallel.optimizers import with_wrapped
 from evtrain.torch_internals import local, mark_stepped
 
 logger = logging.getLogger("evtrain")
@@ -244,8 +245,7 @@ def _stored(reader: Reader, number: int) -> Iterator[tuple[int, str, dict[str, A
 
 def _load_keeping_groups(optimizer: Any, state: Any) -> None:
     """Loading makes new groups, and a wrapper would no longer share them with what it wraps."""
-    inner = [each for each in vars(optimizer).values() if hasattr(each, "param_groups")]
-    owners = [each for each in (optimizer, *inner) if "param_groups" in vars(each)]
+    owners = [each for each in with_wrapped(optimizer) if "param_groups" in vars(each)]
     before = [each.param_groups for each in owners]
     optimizer.load_state_dict(state)
     for owner, groups in zip(owners, before, strict=True):

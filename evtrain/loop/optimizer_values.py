@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from evtrain.parallel.layout import Shard
+from evtrain.parallel.optimizers import with_wrapped
 from evtrain.torch_internals import local
 
 _TORCHS_OWN = re.compile(r"state|param_groups|defaults|.*_(hooks|opt_called|profile_name)")
@@ -67,8 +68,7 @@ class Converter:
     def __init__(self, optimizer: Any, shards: Mapping[str, Shard]) -> None:
         self._optimizer, self._shards = optimizer, shards
         self._names = {id(s.held): name for name, s in shards.items() if s.held is not None}
-        inner = [each for each in vars(optimizer).values() if hasattr(each, "param_groups")]
-        classes = [cls for each in (optimizer, *inner) for cls in type(each).__mro__]
+        classes = [cls for each in with_wrapped(optimizer) for cls in type(each).__mro__]
         self._packages = {_package(cls) for cls in classes} - {"builtins", "abc", "torch"}
 
     def to_plain(self, value: Any, depth: int = 0) -> Any:

@@ -11,8 +11,8 @@ from evtrain.loop.agenda import agenda_of
 from evtrain.loop.checks import check_optimizers
 from evtrain.loop.job import Job, event_fields
 from evtrain.parallel.buffers import WindowBuffers
-from evtrain.parallel.layout import Layout
-from evtrain.parallel.optimizers import require_free
+from evtrain.parallel.layout import Layout, own_name
+from evtrain.parallel.optimizers import move_state, require_free
 from evtrain.parallel.placement import place, reset_module
 from evtrain.parallel.sharded import ShardedLayout
 
@@ -26,15 +26,14 @@ def prepare(trainer: Job) -> Layout:
         world.require_equal("stage handlers", agenda_of(trainer.bus).structure)
         world.require_equal("settings", list(_settings(trainer)))
     event = PrepareEvent(**event_fields(trainer))
+    dtypes = {name: parameter.dtype for name, parameter in trainer.model.named_parameters()}
     for stage in (signals.convert, signals.parallelize, signals.recompute, signals.compile):
         plan.run[stage](event)
     layout = plan.run[signals.prepare](event)
     if not isinstance(layout, Layout):
         raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
-    for optimizer in trainer.optimizers:
-        if optimizer.state and not isinstance(layout, ShardedLayout):
-            # Loading casts the state to its parameters' new device and dtype.
-            optimizer.load_state_dict(optimizer.state_dict())
+    if not isinstance(layout, ShardedLayout):
+        move_state(layout, {own_name(name): dtype for name, dtype in dtypes.items()})
     WindowBuffers(trainer.model).agree(trainer.mesh)
     return layout
 

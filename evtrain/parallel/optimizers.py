@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from evtrain.data.batches import map_tensors
 from evtrain.errors import ConfigError
 from evtrain.parallel import trials
 from evtrain.parallel.layout import Layout, ModelOwner, Shard
@@ -118,6 +119,28 @@ def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str,
             state[key] = shard.state_from(piece, None if value.is_floating_point() else value.dtype)
         else:
             state[key] = shard.on_its_device(key, value, optimizer.param_groups[group])
+
+
+def move_state(layout: Layout, dtypes: dict[str, torch.dtype]) -> None:
+    """State follows its whole parameter to a new device, and from the dtype that they shared."""
+    for name, shard in layout.shards().items():
+        convert = functools.partial(_converted, old=dtypes.get(name), new=shard.weight.dtype)
+        for optimizer, index in layout.assigned.get(name, {}).items():
+            for each in with_wrapped(optimizer):
+                state = getattr(each, "state", {}).get(shard.held, {})
+                for key, value in state.items():
+                    moved = shard.on_its_device(key, value, optimizer.param_groups[index])
+                    state[key] = moved if key == "step" else map_tensors(convert, moved)
+
+
+def _converted(tensor: Tensor, old: torch.dtype | None, new: torch.dtype) -> Tensor:
+    return tensor.to(new) if tensor.dtype == old else tensor
+
+
+def with_wrapped(optimizer: Any) -> list[Any]:
+    """An optimizer, and those that it wraps."""
+    inner = [each for each in vars(optimizer).values() if hasattr(each, "param_groups")]
+    return [optimizer, *inner]
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

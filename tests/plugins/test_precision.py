@@ -110,6 +110,15 @@ def test_optimizer_state_follows_the_conversion():
     assert optimizer.state[model.head.bias]["momentum_buffer"].dtype == torch.bfloat16
 
 
+def test_optimizer_state_with_a_dtype_of_its_own_keeps_it():
+    model = Net().bfloat16()
+    optimizer = sgd(model)
+    own = {"master": model.head.bias.detach().float(), "mask": model.head.bias > 0}
+    optimizer.state[model.head.bias].update(own)
+    quiet(model, mse, optimizer, packs=["bf16-true"]).fit(loader(3))
+    assert all(optimizer.state[model.head.bias][key] is value for key, value in own.items())
+
+
 @pytest.mark.ranks(1, 2)
 def test_an_overflow_on_one_rank_skips_one_step_on_all(world_size):
     model, precision = Net(), Precision("16-mixed", initial_scale=256)
