@@ -130,8 +130,15 @@ def recomputed(model, batch):
     return checkpoint(lambda *parts: mse(model, parts), *batch, use_reentrant=False)
 
 
+needs_a_cast = pytest.mark.xfail(
+    torch.__version__ < "2.13", reason="mse_loss is recomputed on two dtypes", strict=True
+)
+
+
 @pytest.mark.parametrize(
-    "packs", [[], [Precision("bf16-mixed")], [Precision("bf16-true")]], ids=str
+    "packs",
+    [[], [Precision("bf16-mixed")], pytest.param([Precision("bf16-true")], marks=needs_a_cast)],
+    ids=str,
 )
 def test_watching_leaves_dropout_recomputation_and_precision_bit_for_bit(packs):
     def fit(*more):
