@@ -123,12 +123,14 @@ def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str,
 
 def move_state(layout: Layout, dtypes: dict[str, torch.dtype]) -> None:
     """State follows its whole parameter to a new device, and from the dtype that they shared."""
-    for name, shard in layout.shards().items():
-        convert = functools.partial(_converted, old=dtypes.get(name), new=shard.weight.dtype)
-        for optimizer, index in layout.assigned.get(name, {}).items():
+    for name, groups in layout.assigned.items():
+        parameter = layout.parameters[name]
+        convert = functools.partial(_converted, old=dtypes.get(name), new=parameter.dtype)
+        for optimizer, index in groups.items():
             for each in with_wrapped(optimizer):
-                state = getattr(each, "state", {}).get(shard.held, {})
+                state = getattr(each, "state", {}).get(parameter, {})
                 for key, value in state.items():
+                    shard = layout.whole_shard(name, 0)  # a lazy parameter has none, nor any state
                     moved = shard.on_its_device(key, value, optimizer.param_groups[index])
                     state[key] = moved if key == "step" else map_tensors(convert, moved)
 
