@@ -80,6 +80,12 @@ class Reader:
             raise manifest.damaged(self.folder, f"{key} in {record['name']} fails its checksum")
         return tensor
 
+    def verify(self) -> None:
+        """Read every byte that the checkpoint uses against its checksum."""
+        for rank, document in enumerate(self.documents):
+            for key in document["tensors"]:
+                self.tensor(rank, key)
+
     def dtype(self, key: str) -> torch.dtype:
         pieces = self._pieces[key]
         return outline_of(pieces[0][1]).dtype if pieces else torch.float32

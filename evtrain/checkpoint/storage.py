@@ -73,14 +73,30 @@ class Folder:
 
     @contextlib.contextmanager
     def replacing(self, name: str) -> Iterator[IO[bytes]]:
-        """The same, and readers see the old file or the new one, never a part."""
-        # An object appears only when its upload is complete.
-        draft = f"{name}.draft" if self.is_local else name
-        with self.writing(draft) as file:
-            yield file
+        """The same, and readers see the old file or the new one, never a part.
+
+        If the body raises, the old file stays.
+        """
         if self.is_local:
-            os.replace(self.path(draft), self.path(name))  # noqa: PTH105
+            try:
+                with self.writing(draft := f"{name}.draft") as file:
+                    yield file
+                os.replace(self.path(draft), self.path(name))  # noqa: PTH105
+            except BaseException:
+                self.remove(draft)
+                raise
             _sync_folder(self._root)
+            return
+        # Left to itself, fsspec commits on closing, even after an exception.
+        upload = self.system.open(self.path(name), "wb", autocommit=False)
+        try:
+            with upload:
+                yield upload
+            upload.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                upload.discard()
+            raise
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

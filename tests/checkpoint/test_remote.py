@@ -72,3 +72,14 @@ def test_a_missing_bucket_or_an_unknown_scheme_is_named(endpoint):
         quiet(Net(), packs=[Checkpoint("s3://absent/run")]).fit(shuffled())
     with pytest.raises(CheckpointError, match="Cannot reach nosuch://run"):
         Checkpoint("nosuch://run")
+
+
+@pytest.mark.parametrize("place", ["s3://bucket/replaced", "memory://replaced", None])
+def test_a_failed_write_leaves_the_good_file(place, endpoint, tmp_path):
+    folder = Folder(place or tmp_path)
+    with folder.replacing("file") as file:
+        file.write(b"good")
+    with pytest.raises(KeyboardInterrupt), folder.replacing("file") as file:  # noqa: PT012
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert (folder.read("file"), list(folder.listing())) == (b"good", ["file"])
