@@ -6,12 +6,15 @@ from evtrain.checkpoint.values import ByShard
 from evtrain.data.batches import map_tensors
 from evtrain.data.marks import per_rank, split
 from evtrain.distributed.launch import launch
+from evtrain.distributed.randomness import seed
 from evtrain.distributed.world import World, world
 from evtrain.errors import CheckpointError, ConfigError, NonFiniteError, Terminated
 from evtrain.events import Event
 from evtrain.loop.evaluation import plain_call
+from evtrain.loop.history import History
 from evtrain.loop.phases import every
 from evtrain.loop.schedules import on_metric, per_epoch
+from evtrain.loop.sweep import RateSweep
 from evtrain.parallel.layout import Layout
 from evtrain.parallel.optimizers import needs_closure
 from evtrain.trace import Trace
@@ -26,9 +29,11 @@ __all__ = [
     "ConfigError",
     "Event",
     "Handle",
+    "History",
     "Layout",
     "NonFiniteError",
     "Pack",
+    "RateSweep",
     "Signal",
     "Stage",
     "Terminated",
@@ -48,6 +53,7 @@ __all__ = [
     "per_rank",
     "plain_call",
     "replace",
+    "seed",
     "signals",
     "split",
     "veto",

@@ -271,9 +271,8 @@ class MetricsEvent(Event):
     """Means by name over all ranks, after `step` windows."""
 
     metrics: dict[str, float]
-    # How many steps ago each name was logged. None for values from outside a window.
-    _ages: dict[str, int] | None = None
-
+    # The values for each listener that is due, by its `every`. None for those of no window.
+    _rows: dict[int, dict[str, float]] | None = None
     every_by_default: ClassVar[int | None] = 1
 
     @property
@@ -281,13 +280,11 @@ class MetricsEvent(Event):
         return self.step
 
     def sampled(self, every: int) -> Self | None:
-        """The latest value of each name that was logged in the listener's own interval."""
-        if self._ages is None:
+        """The values of the steps in the listener's own interval."""
+        if self._rows is None:
             return self
-        if self.step % every:
-            return None
-        recent = {name: value for name, value in self.metrics.items() if self._ages[name] < every}
-        return replace(self, metrics=recent, _ages=None) if recent else None
+        row = self._rows.get(every)
+        return replace(self, metrics=dict(row), _rows=None) if row else None
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.overrides import has_torch_function_unary
+from torch.utils import _python_dispatch
 
 # Names that only buy speed.
 
@@ -70,6 +71,8 @@ profiler_enabled: Callable[[], bool] = getattr(torch.autograd, "_profiler_enable
 
 # The common base of all BatchNorm modules, other libraries' too.
 BatchNorm = nn.modules.batchnorm._BatchNorm
+# The documented way to see each operation, those of a backward pass too.
+DispatchMode = _python_dispatch.TorchDispatchMode
 # What `torch.compile(model)` calls the model that it wraps.
 COMPILED_CHILD = "_orig_mod"
 # MultiheadAttention and Transformer initialise themselves by the second name.
@@ -180,6 +183,14 @@ def is_view(tensor: Tensor) -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_recomputing() -> bool:
+    """Whether a forward pass runs inside a backward pass.
+
+    A custom Function's forward pass has gradients off, but unlike its backward pass, in both modes.
+    """
+    return in_backward() and (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled())
 
 
 def gradient_shape(node: Any, index: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Snapshots of the random generators, as plain data."""
+"""Seeding the random generators, and snapshots of them as plain data."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,34 @@ from typing import Any
 import numpy
 import torch
 
+from evtrain.errors import require_count
+
 RandomState = dict[str, Any]
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+
+# What `seed` was last given, until the ranks have each taken a seed of their own from it.
+_shared_seed: list[int] = []
+
+
+def seed(value: int) -> None:
+    """Seed the generators of Python, NumPy and torch. Call it before you build the model.
+
+    All ranks then build the same weights and split their data alike. From a trainer's next use on,
+    each data-parallel rank draws numbers of its own, for dropout and augmentation.
+    """
+    value = int(value) if isinstance(value, numpy.integer) else value
+    require_count("The seed", value, least=0)
+    seed_all(value % 2**64)
+    torch.manual_seed(value % 2**64)  # on every device
+    _shared_seed[:] = [value]
+
+
+def part_ways(data_rank: int, device: torch.device) -> None:
+    """After a `seed`, give each data-parallel rank its own. The first goes on as a lone process."""
+    if _shared_seed:
+        sequence = numpy.random.SeedSequence(_shared_seed.pop(), spawn_key=[data_rank])
+        if data_rank:
+            seed_all(int(sequence.generate_state(1, numpy.uint64)[0]), device)
 
 
 def capture(device: torch.device | None = None) -> RandomState:

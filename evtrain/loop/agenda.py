@@ -44,7 +44,7 @@ class Agenda:
         self.plan = plan = bus.plan
         self.filler_plan = bus.compile(_runs_for_fillers)
         handlers, update = plan.handlers, signals.pre_optimizer_step
-        self._intervals = {s.options.get("every", 1) for s in handlers(signals.on_metrics)}
+        self.intervals = {s.options.get("every", 1) for s in handlers(signals.on_metrics)}
         clippers, steppers = handlers(signals.clip), handlers(signals.optimizer_step)
         waiting = [s for s in (*clippers, *steppers) if not s.options.get("queued")]
         # Those that may look at the gradients around the clip, or change them.
@@ -65,7 +65,7 @@ class Agenda:
             norm=bool(handlers(update) or handlers(signals.post_optimizer_step))
             or any(s in waiting for s in clippers)
             or any(not _belongs_to_a_backend(s) for s in steppers),
-            metrics=bool(self._intervals),
+            metrics=bool(self.intervals),
             backward_handlers=any(
                 not _belongs_to_a_backend(s) and s.verb != "replace"
                 for point in _AFTER_BACKWARD
@@ -77,9 +77,9 @@ class Agenda:
             queued_update=self.reads_first is None,
         )
 
-    def metrics_span(self, step: int) -> int:
-        """The longest interval of the `on_metrics` listeners that are due after `step`, or 0."""
-        return max((every for every in self._intervals if step % every == 0), default=0)
+    def metrics_due(self, step: int) -> bool:
+        """Whether a listener of `on_metrics` is due after `step`."""
+        return any(step % every == 0 for every in self.intervals)
 
     @cached_property
     def structure(self) -> list[str]:

@@ -80,7 +80,7 @@ class Evaluation:
         work = _Pass(feed, fn, predicting=False, weights=weights, validating=validating)
         metrics = self._run(work).metrics
         published = work.logged_at_the_end | {f"val/{name}": v for name, v in metrics.items()}
-        self._reporter.publish(published)
+        self._reporter.publish(published, of_fit=validating)
         return metrics, published
 
     def predict(self, feed: Feed, fn: LossFunction) -> list[Any]:

@@ -92,7 +92,7 @@ class Fit:
         self._finish(trained=state.step > first_step)
 
     def _start(self) -> None:
-        state = self._state
+        trainer, state = self._trainer, self._state
         self._training.announce(signals.pre_train, in_fit=True)
         self._data.seek(self._feed)
         if self._val and state.validated:
@@ -100,8 +100,11 @@ class Fit:
         if self._epochs is None and self._steps is None:
             self._epochs = state.epoch + 1
         self._modes.set(training=True)
-        self._emit_fit(signals.on_fit_start)
-        self._trainer.layout.catch_up()
+        event = self._fit_event()
+        if trainer.schedules.planned and not self._limit_met():
+            trainer.schedules.plan(state.step, self._last_step(event))
+        trainer.bus.plan.emit[signals.on_fit_start](event)
+        trainer.layout.catch_up()
         self._say_if_met()
 
     def _finish(self, trained: bool) -> None:
@@ -115,7 +118,8 @@ class Fit:
             if not state.validated:
                 self._val.source.abandon()  # or persistent workers would have their seeds already
         self._training.finish()
-        self._emit_fit(signals.on_fit_end)
+        self._trainer.bus.plan.emit[signals.on_fit_end](self._fit_event())
+        self._reporter.catch_up()
         self._reporter.publish(self._reporter.flush())
         self._training.wait_for_save()
         self._agree_to_stop()
@@ -192,12 +196,12 @@ class Fit:
             self._stopped |= requested or terminated
             self._terminated |= terminated
 
-    def _emit_fit(self, signal: Any) -> None:
+    def _fit_event(self) -> FitEvent:
         trainer, source = self._trainer, self._feed.source
         length = source.length()
         batches_per_step = trainer.accumulate * source.stride
         per_epoch = None if length is None else math.ceil(length / batches_per_step)
-        event = FitEvent(
+        return FitEvent(
             **event_fields(trainer),
             epochs=self._epochs,
             steps=self._steps,
@@ -205,7 +209,16 @@ class Fit:
             data=source.data,
             validates=bool(self._val),
         )
-        trainer.bus.plan.emit[signal](event)
+
+    def _last_step(self, event: FitEvent) -> int:
+        """With data of their own, the ranks go on until the longest has ended."""
+        ends = self._trainer.world.exchange("planning the schedule", event.last_step)
+        if None in ends:
+            raise ConfigError(
+                "The scheduler's factory must be told the number of updates, and the data has no "
+                "length. Pass steps= to fit()."
+            )
+        return max(filter(None, ends), default=0)
 
     def _say_if_met(self) -> None:
         if self._limit_met() and self._trainer.world.rank == 0:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,14 @@ from evtrain.errors import ConfigError
 
 Samples = list[tuple[Tensor | float, float]]
 _FOLD_AT = 1024
+Key = TypeVar("Key")
+
+
+class _NoBatch(float):
+    """The weight of a value that was logged outside any batch. It is known by its identity."""
+
+
+NO_BATCH: float = _NoBatch(1)
 
 
 class Meter:
@@ -24,7 +32,7 @@ class Meter:
     def __init__(self) -> None:
         self.samples: dict[str, Samples] = {}
         # The weight of the batch at hand. It is zero in a filler, whose values do not count.
-        self.weight = 1.0
+        self.weight = NO_BATCH
 
     def add(self, name: str, value: Tensor | float) -> None:
         if not self.weight:
@@ -92,7 +100,7 @@ def _folded(samples: Samples) -> Samples:
     return folded
 
 
-def totals(samples: Mapping[str, Samples]) -> dict[str, list[float]]:
+def _totals(samples: Mapping[Key, Samples]) -> dict[Key, list[float]]:
     """Each name's weighted sum and total weight, from one read for each dtype on a device."""
     sums = {name: [0.0, 0.0] for name in samples}
     unread = defaultdict(list)
@@ -110,15 +118,22 @@ def totals(samples: Mapping[str, Samples]) -> dict[str, list[float]]:
     return sums
 
 
+def sums(samples: Mapping[Key, Samples], mesh: Mesh | None = None) -> dict[Key, list[float]]:
+    """The same over the data-parallel ranks, whose keys may differ, or on this one."""
+    own = _totals(samples)
+    if mesh is None or mesh.world.size == 1:
+        return own
+    merged: dict[Key, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for rank in mesh.exchange("reducing metrics", own):
+        for key, (total, weight) in rank.items():
+            merged[key][0] += total
+            merged[key][1] += weight
+    return merged
+
+
 def means(samples: Mapping[str, Samples], mesh: Mesh | None = None) -> dict[str, float]:
-    """Weighted means by name: over the data-parallel ranks, whose names may differ, or this one."""
-    own = totals(samples)
-    merged: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for rank in [own] if mesh is None else mesh.exchange("reducing metrics", own):
-        for name, (total, weight) in rank.items():
-            merged[name][0] += total
-            merged[name][1] += weight
-    return {name: total / weight for name, (total, weight) in merged.items()}
+    """Weighted means by name: over the data-parallel ranks, or on this one."""
+    return {name: total / weight for name, (total, weight) in sums(samples, mesh).items()}
 
 
 class LazyMeans(Mapping[str, float]):

@@ -82,12 +82,14 @@ class Persistence:
     def write(self, event: CheckpointEvent) -> None:
         """The default handler of `write_checkpoint`."""
         trainer, layout = self._trainer, self._trainer.layout
+        self._reporter.catch_up()
         common = {
             **ModelState(layout).state_dict(),
             **self._changes.state_dict(),
             "counters": trainer.state.state_dict(),
             "data_size": trainer.mesh.data_size,
             "optimizers": self._optimizers.state_dict(),
+            "history": self._reporter.recorder.state_dict(),
             "draws": layout.draws and layout.draws.state,
             "schedulers": trainer.schedules.state_dict(),
             "packs": {key: pack.state_dict() for key, pack in stateful_packs(trainer)},
@@ -96,6 +98,7 @@ class Persistence:
         own = {
             "random": randomness.capture(trainer.device),
             "data": self._data.state_dict(),
+            "rows": self._reporter.state_dict(),
             "spent": trainer.bus.state_dict(),
             "user": event.checkpoint.per_rank,
         }
@@ -210,7 +213,8 @@ class Persistence:
             return ByShard({n: read_piece(reader, f"{prefix}/{n}", shards[n]) for n in names})
 
         keys = ("frozen", "trainable", "counters", "schedulers", "packs", "user")
-        common = {key: reader.common[key] for key in keys} | {"draws": reader.common.get("draws")}
+        common = {key: reader.common[key] for key in keys}
+        common |= {key: reader.common.get(key) for key in ("draws", "history")}  # not in version 1
         # Each rank takes over from one that had its place in the data, where there was one.
         data_size = reader.common["data_size"]
         model_size = len(reader.ranks) // data_size
@@ -227,7 +231,8 @@ class Persistence:
         self._modes.training = None
         if trainer.layout.draws and common["draws"]:
             trainer.layout.draws.state = common["draws"]
-        self._reporter.forget()
+        self._reporter.recorder.load_state_dict(common["history"])
+        self._reporter.load_state_dict(own.get("rows", {}))
         for key, pack in stateful_packs(trainer):
             if key in common["packs"]:
                 pack.load_state_dict(common["packs"][key])
@@ -237,6 +242,7 @@ class Persistence:
         values.per_rank = own["user"]
         event = CheckpointEvent(**event_fields(trainer), path=str(reader.folder), checkpoint=values)
         trainer.bus.plan.emit[signals.on_load](event)
+        randomness.part_ways(trainer.mesh.data_rank, trainer.device)
         # A rank that the saving run lacked borrows another's state only if they were seeded alike.
         seeded_alike = len(set(self._world.exchange("load()", torch.initial_seed()))) == 1
         if seeded_alike or trainer.mesh.data_rank < reader.common["data_size"]:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from torch.nn.parameter import is_lazy
 
 from evtrain import signals
+from evtrain.distributed.randomness import part_ways
 from evtrain.errors import ConfigError
 from evtrain.events import InitializeEvent, PrepareEvent
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.checks import check_optimizers
 from evtrain.loop.job import Job, event_fields
+from evtrain.loop.packing import keep_sequences_apart
 from evtrain.parallel.buffers import WindowBuffers
 from evtrain.parallel.layout import Layout, own_name
 from evtrain.parallel.optimizers import move_state, require_free
@@ -25,6 +27,7 @@ def prepare(trainer: Job) -> Layout:
     if world.size > 1:
         world.require_equal("stage handlers", agenda_of(trainer.bus).structure)
         world.require_equal("settings", list(_settings(trainer)))
+    keep_sequences_apart(trainer.model)
     event = PrepareEvent(**event_fields(trainer))
     dtypes = {name: parameter.dtype for name, parameter in trainer.model.named_parameters()}
     for stage in (signals.convert, signals.parallelize, signals.recompute, signals.compile):
@@ -35,6 +38,7 @@ def prepare(trainer: Job) -> Layout:
     if not isinstance(layout, ShardedLayout):
         move_state(layout, {own_name(name): dtype for name, dtype in dtypes.items()})
     WindowBuffers(trainer.model).agree(trainer.mesh)
+    part_ways(trainer.mesh.data_rank, trainer.device)
     return layout
 
 

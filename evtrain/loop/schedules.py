@@ -7,14 +7,10 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from evtrain.errors import ConfigError, unfit_signature, unknown
+from evtrain.errors import ConfigError, check_function, unfit_signature, unknown
 from evtrain.loop.phases import Phase
-from evtrain.torch_internals import inner_schedulers
-
-_GROUP_RATES = {"lr", "initial_lr", "max_lr", "min_lr", "swa_lr"}
-# Where the schedulers of torch and timm keep rates, besides the lists whose names end in "_lrs".
-_RATE_LISTS = {"_last_lr", "base_values", "warmup_steps"}
-_RATES = {"eta_min", "lr_min", "warmup_lr_init", "lr_final"}
+from evtrain.loop.planned import Factory, Planned
+from evtrain.loop.rates import rescale
 
 
 @dataclass
@@ -53,16 +49,26 @@ def on_metric(scheduler: Any, metric: str) -> Schedule:
 class Schedules:
     """The schedulers. A bare one steps per update, or on "val/loss" if it needs a metric."""
 
-    def __init__(self, given: Any, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
+    def __init__(
+        self, given: Any, optimizers: Sequence[Optimizer], phases: Sequence[Phase]
+    ) -> None:
+        self._optimizers, self._phases = optimizers, phases
         self.all: list[Schedule] = []
+        self.planned: list[Planned] = []
         self.add(given)
 
-    def add(self, given: Any) -> None:
+    def add(self, given: Any, key: object = None) -> None:
         """One scheduler, a list, or a mapping by phase. Each goes with its optimizer's phase."""
-        if given is None or isinstance(given, list | tuple | Mapping):
-            for each in given.values() if isinstance(given, Mapping) else given or ():
-                self.add(each)
+        if isinstance(given, Mapping):
+            for name, each in given.items():
+                self.add(each, name)
+            return
+        if given is None or isinstance(given, list | tuple):
+            for each in given or ():
+                self.add(each, key)
+            return
+        if callable(given) and not hasattr(given, "step"):
+            self._add_factory(given, key)
             return
         cadence: Any = "metric" if isinstance(given, ReduceLROnPlateau) else "update"
         schedule = given if isinstance(given, Schedule) else Schedule(given, cadence)
@@ -76,6 +82,23 @@ class Schedules:
             )
         _require_steppable(schedule)
         self.all.append(schedule)
+
+    def _add_factory(self, factory: Factory, key: object) -> None:
+        check_function("A scheduler's factory", factory, "optimizer", "steps")
+        names = [phase.name for phase in self._phases if phase.name]
+        if names and key is not None and key not in names:
+            raise unknown("phase", key, names, "It is named in scheduler=.")
+        phases = [phase for phase in self._phases if not names or key in (None, phase.name)]
+        chosen = [any(each in p.optimizers for p in phases) for each in self._optimizers]
+        # Where there is none yet, a pack is about to build the optimizer.
+        for index in [index for index, is_chosen in enumerate(chosen) if is_chosen] or [0]:
+            self.planned.append(Planned(factory, self._optimizers, index, self._phases))
+            self.all.append(Schedule(self.planned[-1], "update"))
+
+    def plan(self, step: int, last_step: int | None = None) -> None:
+        """Training goes on from `step`: have the factories make their schedulers."""
+        for planned in self.planned:
+            planned.plan(step, last_step)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [
@@ -115,22 +138,12 @@ class Schedules:
 
     def rescale(self, optimizers: Sequence[Optimizer], factor: float) -> None:
         """Multiply these optimizers' rates, and every rate that their schedulers work from."""
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            for key in group.keys() & _GROUP_RATES:
-                # A tensor is changed in place, since compiled code may hold it.
-                group[key] *= factor
         schedulers = [schedule.scheduler for schedule in self.all]
-        while schedulers:
-            scheduler = schedulers.pop()
-            schedulers += inner_schedulers(scheduler)
-            is_scaled = getattr(scheduler, "optimizer", None) in optimizers
-            # A plateau scheduler works from the current rate, and its floor is the user's.
-            if is_scaled and not isinstance(scheduler, ReduceLROnPlateau):
-                for key, value in list(vars(scheduler).items()):
-                    if key.endswith("_lrs") or (key in _RATE_LISTS and isinstance(value, list)):
-                        setattr(scheduler, key, [rate * factor for rate in value])
-                    elif key in _RATES:
-                        setattr(scheduler, key, value * factor)
+        for planned in self.planned:
+            if planned.optimizer in optimizers and planned.scheduler is not None:
+                planned.state["factor"] *= factor
+                schedulers.append(planned.scheduler)
+        rescale(optimizers, schedulers, factor)
 
     def after_epoch(self) -> None:
         for schedule in self.all:

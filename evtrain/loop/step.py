@@ -16,7 +16,7 @@ from evtrain.loop.changes import Changes
 from evtrain.loop.checks import check_loss
 from evtrain.loop.interrupts import Interrupts
 from evtrain.loop.job import Job, event_fields
-from evtrain.loop.metrics import LazyMeans, Samples
+from evtrain.loop.metrics import NO_BATCH, LazyMeans, Samples
 from evtrain.loop.modes import PretrainedParts
 from evtrain.loop.preparing import refresh
 from evtrain.loop.reporting import Reporter
@@ -94,11 +94,14 @@ class Step:
         # Or two windows would be alive while the next is fetched. The event keeps its own list.
         self._batches: list[object] = []
         window.batches, window.fillers = [], ()
-        self._interrupts.release()
-        plan.emit[signals.post_step](event)
-        reporter.meter.samples = {}
-        if self._needs.metrics:
-            reporter.after_window(logged, window.notes.metrics_span)
+        reporter.keep(dropped := event.reason is not None)
+        try:
+            self._interrupts.release()
+            plan.emit[signals.post_step](event)
+        except BaseException:
+            reporter.discard()
+            raise
+        reporter.after_window(logged, dropped, window.notes.metrics)
         return logged
 
     def _run_phases(self, event: StepEvent) -> None:
@@ -131,7 +134,7 @@ class Step:
             update.gradients.divisor = update.gradients.skip = None
             reason = self._verdict.read()
         if (norm := update.gradients.measured) is not None:
-            self._reporter.meter.samples[f"{phase.prefix}grad_norm"] = [(norm.tensor, 1.0)]
+            self._reporter.meter.samples[f"{phase.prefix}grad_norm"] = [(norm.tensor, NO_BATCH)]
         event.reason = reason
         if reason:
             self._undo()
@@ -197,7 +200,7 @@ class Step:
                     self._agenda.filler_plan.run[signals.micro_batch](event)
             else:
                 self._plan.run[signals.micro_batch](event)
-        meter.weight = 1.0
+        meter.weight = NO_BATCH
         if self._window.following is not None:
             # The device is busy with the backward pass, and the copy runs beside it.
             self._transfer.copy_ahead(self._window.following)

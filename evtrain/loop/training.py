@@ -7,6 +7,7 @@ from evtrain import signals
 from evtrain.bus import Signal
 from evtrain.bus.dispatch import nobody
 from evtrain.checkpoint.writer import Writer
+from evtrain.distributed.randomness import part_ways
 from evtrain.errors import ConfigError
 from evtrain.events import ExceptionEvent, TurnEvent
 from evtrain.loop.agenda import agenda_of
@@ -40,6 +41,7 @@ class Training:
 
     def begin(self) -> None:
         self._trainer.layout.catch_up()
+        part_ways(self._trainer.mesh.data_rank, self._trainer.device)
         self._changes.training = True
         enter_training_mode(self._trainer.model)
         self._step.pretrained.wake()
@@ -66,8 +68,8 @@ class Training:
         trainer = self._trainer
         agenda = agenda_of(trainer.bus)
         changes = bool(self._changes.pending)
-        span = agenda.metrics_span(trainer.state.step + 1) if agenda.needs.metrics else 0
-        notes = Notes(last, changes, span, stop, next_can_wait and agenda.fetch_is_plain)
+        due = agenda.needs.metrics and agenda.metrics_due(trainer.state.step + 1)
+        notes = Notes(last, changes, due, stop, next_can_wait and agenda.fetch_is_plain)
         weigher = self._step.weigher
         notes.weights = weigher.wants_check(fetched)
         notes.buffers = trainer.mesh.data_size > 1 and self._step.buffers.unagreed()
@@ -80,6 +82,7 @@ class Training:
         try:
             if not self._has_begun:
                 self.announce(signals.pre_train, in_fit=False)
+            self._trainer.schedules.plan(self._trainer.state.step)
             self._modes.set(training=True)
             window = self.form_window("train_step()", batches)
             if not window.fetched:

@@ -24,7 +24,7 @@ class Notes:
 
     last: bool = False  # the data ends here
     changes: bool = False  # freeze, unfreeze or set_lr has been called
-    metrics_span: int = 0
+    metrics: bool = False  # a listener of on_metrics is due after this window
     stop: bool = False  # asked for since the last window, and so this one is not to run
     next_can_wait: bool = False  # the next window can be fetched, and then left for later
     weights: bool = False  # the way they were counted is still to be checked against the loss
@@ -32,8 +32,8 @@ class Notes:
 
     @classmethod
     def of_all(cls, ranks: list[tuple[Any, ...]]) -> "Notes":
-        last, changes, spans, stop, can_wait, *checks = zip(*ranks, strict=True)
-        return cls(all(last), any(changes), max(spans), any(stop), all(can_wait), *map(any, checks))
+        last, changes, due, stop, can_wait, *checks = zip(*ranks, strict=True)
+        return cls(all(last), any(changes), any(due), any(stop), all(can_wait), *map(any, checks))
 
 
 _fields_of = attrgetter(*Notes.__match_args__)

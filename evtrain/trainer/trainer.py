@@ -22,6 +22,7 @@ from evtrain.loop.checks import check_model, check_optimizers, check_shardable, 
 from evtrain.loop.evaluation import Evaluation, plain_call
 from evtrain.loop.feeding import TrainingData, read_batches
 from evtrain.loop.fit import Fit
+from evtrain.loop.history import History
 from evtrain.loop.interrupts import Interrupts
 from evtrain.loop.job import State, event_fields
 from evtrain.loop.modes import OptimizerModes
@@ -31,6 +32,7 @@ from evtrain.loop.preparing import initialize_module, place_model, prepare
 from evtrain.loop.reporting import Reporter
 from evtrain.loop.schedules import Schedules
 from evtrain.loop.step import Step
+from evtrain.loop.sweep import RateSweep, Sweep
 from evtrain.loop.training import Training, announce_error
 from evtrain.loop.verdict import agreed_veto, explain_order
 from evtrain.loop.weighing import Weigher, Weight
@@ -50,7 +52,8 @@ class Trainer(Verbs):
             scalars are logged.
         optimizer: A torch optimizer, or a list of them that step together. With `loss` and
             `optimizer` as mappings, each key is a phase, and they run in turn on every window.
-        scheduler: One or a list, stepped per update. See `per_epoch` and `on_metric`.
+        scheduler: One or a list, stepped per update. See `per_epoch` and `on_metric`. A function
+            `scheduler(optimizer, steps)` is called when `fit` knows the number of updates.
         packs: Packs, their names, and functions or modules with marked handlers.
         without: Names from `DEFAULT_PACKS` to leave out.
         accumulate: Micro-batches in a window, on each rank.
@@ -85,7 +88,7 @@ class Trainer(Verbs):
         self.optimizers = (
             self.phases[0].optimizers if len(self.phases) == 1 else [*dict.fromkeys(listed)]
         )
-        self.schedules = Schedules(scheduler, self.optimizers)
+        self.schedules = Schedules(scheduler, self.optimizers, self.phases)
         self.state = State()
         self.world = world()
         self.device = self.world.resolve_device(device)
@@ -116,14 +119,32 @@ class Trainer(Verbs):
         epochs: int | None = None,
         steps: int | None = None,
         val_every: int | None = None,
-    ) -> None:
+    ) -> History:
         """Train until a limit is met, or `stop` is called. With no limit, one more epoch.
 
         Limits are totals over all calls, and a call with the same data goes on where the last
-        one ended. It validates after each epoch, or every `val_every` steps.
+        one ended. It validates after each epoch, or every `val_every` steps. It returns the metrics
+        of the whole run so far.
         """
         if self._guarded(self._fit, train, val, epochs, steps, val_every):
             raise Terminated
+        return self._reporter.recorder.history()
+
+    def find_lr(
+        self,
+        data: Iterable[Any],
+        low: float = 1e-7,
+        high: float = 10.0,
+        steps: int = 100,
+        *,
+        scratch: Any = None,
+    ) -> RateSweep:
+        """Train while the rate rises from `low` to `high`, then put the trainer back as it was.
+
+        It ends early if the loss diverges. The way back is a checkpoint in the system's temporary
+        folder, or in the folder `scratch`, which all ranks must be able to reach.
+        """
+        return self._guarded(self._sweep, data, low, high, steps, scratch)
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         """Train on one window, a list of this rank's micro-batches, and return its metrics."""
@@ -311,6 +332,7 @@ class Trainer(Verbs):
         data = TrainingData(self, transfer)
         self._persistence = Persistence(self, writer, data, changes, modes, reporter)
         self._fit = Fit(self, training, step, evaluation, data, reporter, modes, interrupts)
+        self._sweep = Sweep(self, training, step, data, reporter, modes, self._persistence)
         defaults: dict[Stage[Any], Callable[[Any], Any]] = {
             signals.prepare: place_model,
             signals.initialize: initialize_module,

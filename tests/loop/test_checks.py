@@ -25,7 +25,8 @@ from tests.helpers import Net, adam, assert_same, dataset, decay, loader, mse, q
         (lambda m: quiet(m, device="gpu"), "is no device"),
         (lambda m: quiet(m, device="xla"), "not available"),
         (lambda m: quiet(m, scheduler=decay(adam(m))), "optimizer that the trainer does not have"),
-        (lambda m: quiet(m, scheduler=decay), "is no scheduler"),
+        (lambda m: quiet(m, scheduler=0.9), "is no scheduler"),
+        (lambda m: quiet(m, scheduler=decay), r"function of \(optimizer, steps\)"),
         (lambda m: quiet(m).on("pre_backwards", print), "Did you mean 'pre_backward'"),
     ],
 )

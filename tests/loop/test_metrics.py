@@ -1,3 +1,4 @@
+import math
 from contextlib import contextmanager
 
 import pytest
@@ -6,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from evtrain import per_rank, split
 from evtrain_plugins import ClipNorm, Fused
-from tests.helpers import line_loss, line_trainer, record, rows
+from tests.helpers import Net, line_loss, line_trainer, loader, quiet, record, rows
 
 pytestmark = pytest.mark.device
 
@@ -39,6 +40,42 @@ def test_ranks_may_log_different_names_and_listen_alone():
     seen = logs(trainer, every=2) if rank == 1 else None
     trainer.fit(per_rank([rows(0)] * 3))
     assert rank == 0 or seen == [(2, {"loss": 0, "a": 2, "both": 3, "b": 4})]
+
+
+@pytest.mark.ranks(1, 2)
+def test_values_of_batches_are_averaged_since_the_last_row_and_others_are_the_latest(world_size):
+    def loss(model, batch):
+        trainer.log("inside", batch.mean())
+        return with_value(model, batch)
+
+    trainer = line_trainer(loss=loss, accumulate=2 // world_size, lr=0)
+    trainer.on("post_step", lambda event: trainer.log("outside", event.step))
+    short, long = logs(trainer, every=2), logs(trainer, every=4)
+    # The second step has three times the rows of the others.
+    sizes = [1, 1, 3, 3, 1, 1, 1, 1]
+    trainer.fit(split([rows(*[value] * size) for value, size in enumerate(sizes)]))
+    assert [(m["value"], m["inside"], m["outside"]) for _, m in short] == [(2, 2, 1), (5.5, 5.5, 3)]
+    assert [(m["value"], m["grad_norm"]) for _, m in long] == [(38 / 12, 6.5)]
+
+
+def test_a_dropped_window_is_in_no_mean_unless_all_were_dropped():
+    trainer = line_trainer(loss=with_value)
+    seen = logs(trainer, every=2)
+    history = trainer.fit([rows(value) for value in (math.nan, 1, 2, math.nan, math.inf, math.inf)])
+    assert [metrics["value"] for _, metrics in seen] == [1, 2, math.inf]
+    assert (history["value"], history.steps["value"]) == ([1, 2], [2, 3])
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("signal", ["post_step", "between_steps"])
+def test_a_resume_between_two_rows_gives_the_same_rows_and_history(signal, tmp_path):
+    whole, resumed = quiet(Net()), quiet(Net())
+    whole.on(signal, lambda event: whole.save(tmp_path), once=3)
+    expected, seen = logs(whole, every=4), logs(resumed, every=4)
+    history = whole.fit(loader(), loader(6), steps=8, val_every=2)
+    resumed.load(tmp_path)
+    again = resumed.fit(loader(), loader(6), steps=8, val_every=2)
+    assert (again, again.steps, seen) == (history, history.steps, expected[1:])
 
 
 def test_each_listener_gets_a_rare_value_once():
@@ -83,10 +120,11 @@ def test_nothing_is_read_between_logs_when_nothing_can_veto():
     )
     seen, data = logs(trainer, every=50), [rows(1)] * 100
     with host_reads() as reads:
-        trainer.fit(data, steps=49)
-        assert reads == []
+        counts = record(trainer, "between_steps", lambda event: len(reads))
         trainer.fit(data, steps=99)
-    assert (reads, [step for step, _ in seen]) == (["tolist"], [50])
+    assert counts == [0] * 49 + [1] * 50
+    # The second is for the history.
+    assert (reads, [step for step, _ in seen]) == (["tolist"] * 2, [50])
 
 
 @pytest.mark.parametrize("queue_on_cpu", [False, True])
@@ -103,6 +141,7 @@ def test_all_guards_share_one_read_a_step(queue_on_cpu):
 def test_a_step_without_guards_never_waits_for_the_gpu():
     trainer = line_trainer(packs=[ClipNorm(0.5)], without=["nonfinite"], accumulate=2)
     trainer.fit([rows(1)] * 2)
+    trainer.on("on_fit_end", lambda event: torch.cuda.set_sync_debug_mode("default"))
     torch.cuda.set_sync_debug_mode("error")
     try:
         trainer.fit([rows(1)] * 8)

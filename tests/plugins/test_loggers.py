@@ -149,7 +149,7 @@ def test_rows_new_names_and_a_second_run(new):
     trainer.fit(DATA, [rows(2)])
     second = new()
     line_trainer(packs=[second]).fit([rows(3)] * 2)
-    assert curve(logger) == LOSSES[1::2]
+    assert curve(logger) == [(step, loss + 0.5) for step, loss in LOSSES[1::2]]  # a mean of two
     assert curve(logger, "late") == [(6, 7), (8, 7)]
     assert curve(logger, "val/loss") == [(8, -16)]
     assert curve(logger, "lr") == curve(logger, "grad_norm") == [(2, 1), (4, 1), (6, 1), (8, 1)]
@@ -328,6 +328,9 @@ def test_the_log_is_the_plain_loops_in_any_order(backend, tmp_path):
         expected.append([loss.item(), norm.item(), *scheduler.get_last_lr()])
         optimizer.step()
         scheduler.step()
+    for first, second, rows_in_second in ((0, 1, 6), (2, 3, 5)):
+        total = 6 * expected[first][0] + rows_in_second * expected[second][0]
+        expected[second][0] = total / (6 + rows_in_second)
     for order in (1, -1):
         model, logger = Net(), JSONLogger(tmp_path / str(order), every=2)
         optimizer, packs = adam(model), [logger, ClipNorm(0.5), pack(backend)][::order]

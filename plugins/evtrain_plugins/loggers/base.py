@@ -8,12 +8,21 @@ from typing import Any, NamedTuple
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
 from evtrain.errors import printable, require_count
-from evtrain.events import EvalEvent, Event, ExceptionEvent, MetricsEvent, UpdateEvent
+from evtrain.events import (
+    BatchEvent,
+    EvalEvent,
+    Event,
+    ExceptionEvent,
+    MetricsEvent,
+    StepEvent,
+    UpdateEvent,
+)
 from evtrain.toolkit import random_state_kept
 from evtrain_plugins.loggers.vitals import Vitals
 
 logger = logging.getLogger("evtrain")
 EVERY = 10
+_FLOPS = "evtrain/flops"
 AXES = ("step", "epoch", "time")
 
 
@@ -89,11 +98,12 @@ class Logger(Pack):
         yield self.record, ("on", "on_metrics", {"every": self.every})
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.place)
+        return {**self.place, _FLOPS: self._vitals.flops.per_entry}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
-        self.place = dict(state) or self.place
+        self._vitals.flops.per_entry = dict(state.get(_FLOPS, {}))
+        self.place = {key: value for key, value in state.items() if key != _FLOPS} or self.place
 
     @on("on_load")
     def note_load(self, event: Event) -> None:
@@ -111,9 +121,20 @@ class Logger(Pack):
         self._ensure_open(event, training=True)
         self._vitals.restart()
 
+    @wrap("step")
+    def count_flops(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
+        self._vitals.flops.around_step(event, proceed)
+
+    @wrap("forward")
+    def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        if event.training:
+            self._vitals.flops.note_batch(event.batch)
+        proceed()
+
     @wrap("optimizer_step", queued=True)
     def note_rates(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
         self._vitals.note_rates(event)
+        self._vitals.flops.pause()
         proceed()
 
     # A listener here also has the loop measure the gradient norm, on all ranks and on the device.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evtrain import Trainer
 from evtrain.events import UpdateEvent
+from evtrain_plugins.loggers.flops import Flops
 
 _GIB = 2**30
 # getrusage counts in bytes on macOS, and in KiB elsewhere.
@@ -22,12 +23,14 @@ class Vitals:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._queued: dict[str | None, dict[int, list[Any]]] = {}
+        self.flops = Flops()
         self.restart()
 
     def restart(self) -> None:
         """Begin a new interval."""
         state = self._trainer.state
         self._began, self._step, self._items = time.perf_counter(), state.step, state.items
+        self.flops.total = 0.0
         self._rates: dict[str | None, dict[int, list[Any]]] = {}
 
     def leave_out(self, seconds: float) -> None:
@@ -59,6 +62,8 @@ class Vitals:
         seconds = max(time.perf_counter() - self._began, sys.float_info.epsilon)
         values["perf/steps_per_second"] = (state.step - self._step) / seconds
         values["perf/items_per_second"] = (state.items - self._items) / seconds
+        if self.flops.total > 0:
+            values["perf/flops_per_second"] = self.flops.total / seconds
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_BYTES
         values["perf/host_peak_gib"] = resident / _GIB
         # MPS keeps no peak.
