@@ -219,3 +219,13 @@ def parameter_dtype(module: nn.Module) -> torch.dtype | None:
         if child is not None and (dtype := parameter_dtype(child)) is not None:
             return dtype
     return None
+
+
+def offset_in_file(tensor: torch.Tensor) -> int:
+    """Where the storage begins of a tensor that `torch.load` has put on the meta device.
+
+    With `mmap=True` instead, every page that was read would count as the process's memory.
+    """
+    offset = tensor.untyped_storage()._checkpoint_offset
+    assert offset is not None
+    return offset

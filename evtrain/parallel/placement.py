@@ -72,21 +72,35 @@ def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
     before = [count_writes(tensor) for tensor in tensors]
     path = name.split(".") if name else []
     above: list[Any] = [model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1)]
+    adapted = [(key, m) for key, m in module.named_modules(prefix=name) if _is_lora(m)]
+    writes = [_count_all_writes(layer) for _, layer in adapted]
     for method in torch_internals.RESET_METHODS:
         if hasattr(module, method):
             getattr(module, method)()
             break
-    for ancestor in above:
+    # peft's layers have the names of torch's, and pass on their base's weight.
+    for ancestor in () if _is_lora(module) else above:
         if hasattr(ancestor, "_init_weights"):
             ancestor._init_weights(module)
             break
-    if hasattr(module, "reset_lora_parameters"):
-        _reset_lora(
-            module, name, next((a.peft_config for a in above if hasattr(a, "peft_config")), {})
-        )
+    for (key, layer), count in zip(adapted, writes, strict=True):
+        # An initialiser that sweeps over all layers must not leave an adapter with an effect.
+        if layer is module or _count_all_writes(layer) != count:
+            parts = key.split(".")
+            holders = (model.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1))
+            configs: Any = next((h.peft_config for h in holders if hasattr(h, "peft_config")), {})
+            _reset_lora(layer, key, configs)
     for tensor, count in zip(tensors, before, strict=True):
         if count_writes(tensor) != count:
             _reset_at[id(tensor)] = count_writes(tensor)
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return hasattr(type(module), "reset_lora_parameters")
+
+
+def _count_all_writes(module: nn.Module) -> int:
+    return sum(map(count_writes, module.parameters()))
 
 
 def _reset_lora(layer: Any, name: str, configs: dict[str, Any]) -> None:
@@ -192,10 +206,18 @@ def _make_real(
                     write(tensor)
             if not all(writes) and len(writes) > count * _constructors_that_reset(module):
                 _refuse_unless_loaded(module, path, tensor)
-        if tensor.numel() and (tensor.isnan().any() or (tensor == _unset(tensor.dtype)).all()):
+        if _has_no_value(tensor):
             raise ConfigError(
                 f"{path} was built on the meta device, and nothing gave it a value. {_REMEDY}"
             )
+
+
+def _has_no_value(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    # A mask may well be all False.
+    is_blank = tensor.numel() > 0 and bool((tensor == _unset(tensor.dtype)).all())
+    return is_blank and not count_writes(tensor)
 
 
 def _constructors_that_reset(module: nn.Module) -> int:

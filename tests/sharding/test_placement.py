@@ -70,8 +70,7 @@ def test_pretrained_refuses_what_it_cannot_fill(tmp_path):
         quiet(on_meta(other_head), packs=[Pretrained(path)])
     state = weights(quiet(on_meta(other_head), packs=[Pretrained(path, fresh=["head"])]))
     assert torch.equal(state["first.bias"], Net(seed=5).first.bias)
-    with pytest.raises(ConfigError, match="on the meta device"):
-        quiet(Net(), packs=[Pretrained(path)])
+    assert_same(quiet(Net(), packs=[Pretrained(path)]), Net(seed=5), tolerance=0)
     path.write_bytes(b"not tensors")
     with pytest.raises(ConfigError, match="Cannot read"):
         quiet(on_meta(), packs=[Pretrained(path)])

@@ -1,0 +1,153 @@
+"""Stored weights, loaded into a model one module at a time."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from evtrain import ConfigError, Pack, Trainer, wrap
+from evtrain.errors import unknown
+from evtrain.events import InitializeEvent
+from evtrain.sharding import own_name
+from evtrain.torch_internals import version
+from evtrain_plugins.pretrained import adapters, changes, checks, files, library
+from evtrain_plugins.pretrained.files import Stored
+from evtrain_plugins.pretrained.matching import Matching, Slot, slots_of
+from evtrain_plugins.pretrained.sources import Source
+
+_filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class Pretrained(Pack):
+    """Load weights from a hub name, a folder or a file, as `from_pretrained` would.
+
+    A model on the meta device is filled block by block as it is sharded, and any other at once.
+
+    - `module`: the part of the model that the weights are for, or its name.
+    - `fresh`: modules to initialise anew, such as a new head. All else must be stored.
+    - `unused`: stored tensors, or their modules, to leave out on purpose.
+    - `adapter`: a saved peft adapter, to load on top.
+    - `prefix`: what stands before the keys, if a checkpoint holds several models.
+    - `variant`, `key_mapping`, `revision`, `subfolder`, `cache_dir`, `token`, `force_download`,
+      `local_files_only` and `proxies` are those of `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        module: str | nn.Module = "",
+        fresh: str | Sequence[str] = (),
+        unused: str | Sequence[str] = (),
+        adapter: str | os.PathLike[str] | None = None,
+        prefix: str | None = None,
+        variant: str | None = None,
+        key_mapping: dict[str, str] | None = None,
+        **hub: Any,
+    ) -> None:
+        for option in hub.keys() - library.HUB_OPTIONS.keys():
+            remedy = "The model's dtype and other settings go to from_config."
+            raise unknown("option of Pretrained", option, library.HUB_OPTIONS, remedy)
+        self._path, self._module, self._adapter, self._variant = path, module, adapter, variant
+        self._fresh = [fresh] if isinstance(fresh, str) else list(fresh)
+        self._unused = [unused] if isinstance(unused, str) else list(unused)
+        self._prefix, self._key_mapping = prefix, key_mapping
+        self._hub = library.HUB_OPTIONS | {key: v for key, v in hub.items() if v is not None}
+
+    def setup(self, trainer: Trainer) -> None:
+        model = trainer.model
+        holder = self._part_of(model)
+        self._root = adapters.base_model(holder)
+        if self._root in _filled:
+            raise ConfigError(
+                "Pretrained has loaded this model before, and would undo any training since. "
+                "Leave it out to go on from the present weights, or build the model anew."
+            )
+        adapters.require_supported(model)
+        try:
+            sources = self._find(holder)
+        except OSError as error:
+            raise ConfigError(f"Cannot load {self._path}: {error}") from error
+        changes.untie(self._root, sources, lambda: getattr(trainer, "optimizers", ()))
+        if changes.load_real(model, sources):
+            _filled.add(self._root)
+        # A tensor is initialised by only one of its names, which may be under a fresh module.
+        by_tensor = {id(slot.tensor): found for slot, found in sources.items()}
+        slots = slots_of(model)
+        self._sources = {name: by_tensor.get(id(slot.tensor)) for name, slot in slots.items()}
+        layers = {slot: layer for layer in model.modules() for slot in _adapter_slots(layer)}
+        self._layer_of = {name: layers[slot] for name, slot in slots.items() if slot in layers}
+
+    @wrap("initialize", fillers=True)
+    def load(self, event: InitializeEvent, proceed: Callable[[], Any]) -> None:
+        module, name = event.module, own_name(f"{event.name}.")[:-1]
+        tensors = {own_name(key): tensor for key, tensor in event.tensors.items()}
+        if strangers := [key for key in tensors if key not in self._sources]:
+            raise ConfigError(
+                f"{strangers[0]} was added or renamed after Pretrained looked at the model, so it "
+                "would not be loaded. Change the model before you build the trainer."
+            )
+        sources = {key: found for key in tensors if (found := self._sources[key])}
+        others = [key for key in tensors if key not in sources]
+        layers = {self._layer_of.get(key) for key in others}
+        # An adapter is complete once its own layer has been initialised.
+        must_initialize = bool(layers - (set(module.modules()) - {module}))
+        before = {key: version(tensors[key]) for key in sources}
+        if must_initialize:
+            proceed()
+        # A parent may write over its children, and through `.data` that leaves no trace.
+        is_unsafe = must_initialize and not adapters.is_tuner_layer(module)
+        for key, found in sources.items():
+            is_own = key.rpartition(".")[0] == name
+            if is_own or is_unsafe or version(tensors[key]) != before[key]:
+                tensors[key].copy_(found.read())
+                _filled.add(self._root)
+        if must_initialize and sources:
+            for layer in filter(layers.__contains__, module.modules()):
+                adapters.derive(layer)
+
+    def _part_of(self, model: nn.Module) -> nn.Module:
+        if isinstance(self._module, nn.Module):
+            if not any(module is self._module for module in model.modules()):
+                raise ConfigError("Pretrained's module= is no part of the model. Give one that is.")
+            return adapters.uncompiled(self._module)
+        named = {path[:-1]: module for module, path in reversed([*adapters.plain_paths(model)])}
+        named |= adapters.uncompiled(model).named_modules()
+        if self._module not in named:
+            raise unknown("module", self._module, named.keys() - {""})
+        return adapters.uncompiled(named[self._module])
+
+    def _find(self, holder: nn.Module) -> dict[Slot, Stored]:
+        root, given = self._root, Source.of(self._path, self._variant, self._hub)
+        base, adapter = given.base(), given if given.file("adapter_config.json") else None
+        if self._adapter is not None:
+            adapter = given.beside(self._adapter)
+        adapted = {} if adapter is None else _saved_adapter(holder, adapter)
+        checks.refuse_quantised(root, (), base.name)  # before a long download
+        stored = files.index(base.weights(root))
+        is_repository = library.is_transformers_model(root) and base.file("config.json")
+        matching = Matching(root, self._key_mapping)
+        prefix = "" if is_repository and self._prefix is None else self._prefix
+        stored = matching.convert(stored, prefix, base.name)
+        sources = matching.assign(stored, adapted, self._fresh, self._unused, base.name)
+        if library.is_transformers_model(root):
+            changes.keep_in_float32(root, matching.plain_names)
+        if is_repository:
+            library.load_generation_config(root, base.name, base.options)
+        return sources
+
+
+def _saved_adapter(model: nn.Module, source: Source) -> dict[Slot, Stored]:
+    if (config := source.file("adapter_config.json")) is None:
+        raise ConfigError(f"Found no adapter_config.json in {source.name}. Give its folder.")
+    stored = files.index([source.adapter_weights()])
+    found = adapters.saved_adapter(model, config, stored, source.name)
+    slots = slots_of(model).values()
+    return {slot: found[id(slot.tensor)] for slot in slots if id(slot.tensor) in found}
+
+
+def _adapter_slots(module: nn.Module) -> list[Slot]:
+    slots = slots_of(module) if adapters.is_tuner_layer(module) else {}
+    return [slot for name, slot in slots.items() if not name.startswith("base_layer.")]

@@ -1,0 +1,206 @@
+"""A model as it was before peft wrapped it, and what its adapters take from its weights."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evtrain import ConfigError
+from evtrain.errors import printable
+from evtrain.torch_internals import COMPILED_CHILD, is_persistent
+from evtrain_plugins.pretrained.files import Stored
+
+# The methods whose first values do not depend on the base's weights, or are mended by `derive`.
+_METHODS = {"LORA", "IA3", "PREFIX_TUNING", "P_TUNING", "PROMPT_TUNING"}
+_VARIANTS = ("Dora", "ALora")
+# What changes an adapter's effect, and cannot be seen in its tensors' shapes.
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+
+
+def _is(module: nn.Module, home: str, kind: str) -> bool:
+    loaded = sys.modules.get(f"peft.{home}")
+    return loaded is not None and isinstance(module, getattr(loaded, kind))
+
+
+def is_tuner_layer(module: nn.Module) -> bool:
+    return _is(module, "tuners.tuners_utils", "BaseTunerLayer")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return dict(module.named_children()).get(COMPILED_CHILD, module)
+
+
+def base_model(module: nn.Module) -> nn.Module:
+    inner: Any = uncompiled(module)
+    return uncompiled(inner.get_base_model()) if _is(inner, "peft_model", "PeftModel") else inner
+
+
+def _wrapped(module: Any) -> list[nn.Module]:
+    """What a wrapper of peft's stands for: the original module first, and then its copies."""
+    if is_tuner_layer(module):
+        return [module.base_layer]
+    if _is(module, "utils.other", "ModulesToSaveWrapper"):
+        return [module.original_module, *module.modules_to_save.values()]
+    if _is(module, "utils.other", "TrainableTokensWrapper"):
+        return [module.token_adapter]
+    return [] if base_model(module) is module else [base_model(module)]
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Unlike `named_children`, with each name of a child that has several."""
+    named = module.named_modules(remove_duplicate=False)
+    return ((name, child) for name, child in named if name and "." not in name)
+
+
+def plain_paths(module: nn.Module, path: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Each module that is no adapter's, with its name before peft as a prefix of its keys."""
+    for inner in (wrapped := _wrapped(module)):
+        yield from plain_paths(inner, path)
+    if not wrapped:
+        yield module, path
+        for name, child in _children(module):
+            yield from plain_paths(child, f"{path}{name}.")
+
+
+def skeleton(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
+    """A copy on the meta device without peft's wrappers, which sharding will not change."""
+    if wrapped := _wrapped(module):
+        return skeleton(wrapped[0], twins)
+
+    def twin_of(tensor: Tensor) -> Any:
+        empty = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+        is_parameter = isinstance(tensor, nn.Parameter)
+        return twins.setdefault(id(tensor), nn.Parameter(empty, False) if is_parameter else empty)
+
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    for name, child in _children(module):
+        twin.add_module(name, skeleton(child, twins))
+    for name, tensor in own_tensors(module):
+        if isinstance(tensor, nn.Parameter):
+            twin.register_parameter(name, twin_of(tensor))
+        else:
+            twin.register_buffer(name, twin_of(tensor), is_persistent(module, name))
+    vars(twin).update(vars(module) | vars(twin))
+    return twin
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**own), *module.named_buffers(**own)]
+
+
+def whole_shape(tensor: Tensor) -> tuple[int, ...]:
+    """A parameter that was built in ZeRO-3's context is empty, and remembers its shape."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def require_supported(model: nn.Module) -> None:
+    for module in model.modules():
+        causes = [
+            type(variant).__name__
+            for variant in vars(module).get("lora_variant", {}).values()
+            if not type(variant).__name__.startswith(_VARIANTS)
+        ]
+        for config in getattr(module, "peft_config", {}).values():
+            causes += _unsupported(config)
+        if causes:
+            raise ConfigError(
+                f"Pretrained cannot load weights under an adapter with {causes[0]}, since peft "
+                "may have made it from the weights that were there. Load the model with "
+                "from_pretrained, then call get_peft_model, and leave Pretrained out."
+            )
+
+
+def _unsupported(config: Any) -> Iterator[str]:
+    if (method := getattr(config.peft_type, "value", config.peft_type)) not in _METHODS:
+        yield f"the method {method}"
+    harmless: dict[str, tuple[Any, ...]] = {
+        "init_lora_weights": (True, False, "gaussian"),
+        "prompt_tuning_init": ("RANDOM",),
+        "layer_replication": (None,),
+        "init_weights": (None, True, False, "zero"),
+    }
+    for field, values in harmless.items():
+        if getattr(config, field, values[0]) not in values:
+            yield f"{field}={getattr(config, field)!r}"
+
+
+def configs_of(model: nn.Module) -> dict[str, Any]:
+    held = (vars(module).get("peft_config", {}) for module in model.modules())
+    return {adapter: config for configs in held for adapter, config in configs.items()}
+
+
+def reset_lora(layer: Any, configs: dict[str, Any]) -> None:
+    for adapter in vars(layer).get("r", ()):
+        layer.reset_lora_parameters(adapter, configs[adapter].init_lora_weights)
+
+
+def derive(layer: Any) -> None:
+    """Compute again what peft takes from a layer's weights: DoRA's norms, and trained tokens."""
+    for adapter, magnitude in getattr(layer, "lora_magnitude_vector", {}).items():
+        kept = magnitude.weight
+        if adapter in layer.lora_embedding_A:
+            down, up = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+        else:
+            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        base, scaling = layer.get_base_layer(), layer.scaling[adapter]
+        magnitude.update_layer(base_layer=base, lora_A=down, lora_B=up, scaling=scaling)
+        # peft has made a new parameter, and the optimizer holds the old one.
+        kept.copy_(magnitude.weight)
+        magnitude.weight = kept
+    for adapter, rows in vars(layer).get("token_indices", {}).items():
+        if adapter in layer.trainable_tokens_original:  # or they belong to a tied layer
+            for holder in (layer.trainable_tokens_delta, layer.trainable_tokens_original):
+                holder[adapter].copy_(layer.get_base_layer().weight[rows])
+
+
+def base_of(config_file: Path) -> str | None:
+    return json.loads(config_file.read_text()).get("base_model_name_or_path") or None
+
+
+def saved_adapter(
+    model: Any, config_file: Path, stored: dict[str, Stored], source: str
+) -> dict[int, Stored]:
+    """What a saved adapter has for the model's active one, by the id of the model's tensor."""
+    remedy = (
+        "Wrap the model with get_peft_model(model, config), where config is "
+        f"PeftConfig.from_pretrained({source!r}, inference_mode=False)."
+    )
+    if not getattr(model, "peft_config", None):
+        raise ConfigError(f"{source} is an adapter, and the model has none. {remedy}")
+    from peft import get_peft_model_state_dict
+
+    active = model.active_adapters
+    name = (active() if callable(active) else active)[0]
+    saved = json.loads(config_file.read_text())
+    for field in _SCALING:
+        ours = getattr(model.peft_config[name], field, None)
+        if (saved.get(field) or None) != (ours or None):
+            raise ConfigError(
+                f"{source} has {field}={saved.get(field)!r}, and the model {ours!r}. {remedy}"
+            )
+    state = model.state_dict(keep_vars=True)
+    wanted = get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+    # peft also saves the base's embeddings, if it has adapted or resized them.
+    known = {_short(key): tensor for key, tensor in (state | wanted).items()}
+    stored = {_short(key): value for key, value in stored.items()}
+    held = set(map(id, state.values()))
+    unfit = [key for key in map(_short, wanted) if key not in stored] + [
+        key
+        for key, value in stored.items()
+        if id(known.get(key)) not in held or whole_shape(known[key]) != value.shape
+    ]
+    if unfit:
+        raise ConfigError(
+            f"{source} and the model's adapter differ in {printable(unfit[0])}. {remedy}"
+        )
+    return {id(known[key]): value for key, value in stored.items()}
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("base_model.model.")
