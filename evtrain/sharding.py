@@ -8,6 +8,7 @@ from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
 from evtrain.parallel.drift import Drift
+from evtrain.parallel.gathered import DATA, Watched, may_be_edited
 from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
@@ -16,6 +17,7 @@ from evtrain.parallel.sharded import Objective, ShardedLayout
 from evtrain.trainer.packs import Pack
 
 __all__ = [
+    "DATA",
     "Box",
     "Drift",
     "Idle",
@@ -25,7 +27,9 @@ __all__ = [
     "Shard",
     "ShardedLayout",
     "ShardingPack",
+    "Watched",
     "find_blocks",
+    "may_be_edited",
     "on_meta",
     "own_name",
     "place",

@@ -21,7 +21,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def is_plain(tensor: Tensor) -> bool:
     """A sparse or quantised tensor has no entries to cut out or add up."""
-    return type(tensor.data) is Tensor and tensor.layout == torch.strided
+    return type(tensor.detach()) is Tensor and tensor.layout == torch.strided
 
 
 def renormalises(module: nn.Module) -> bool:

@@ -10,14 +10,46 @@ from torch import Tensor, nn
 from evtrain.data.batches import map_tensors
 from evtrain.parallel.drift import Drift, is_plain
 from evtrain.parallel.layout import Shard
-from evtrain.torch_internals import foreach_copy_, is_view
+from evtrain.torch_internals import foreach_copy_, is_view, version
+
+DATA: Any = Tensor.data
+
+
+class Watched(nn.Parameter):
+    """A frozen parameter's class while it is whole, since a change through `data` has no mark."""
+
+    @property
+    def data(self) -> Tensor:
+        self.is_edited = True
+        plain: Tensor = DATA.__get__(self)
+        return plain
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.is_edited = True
+        DATA.__set__(self, value)
+
+
+def may_be_edited(whole: Tensor, shard: Shard, piece: Tensor) -> bool:
+    """Whether a gathered parameter may differ from the `piece` that this rank gave to it.
+
+    A watched one is compared once. After that it takes a sign of a change, which holds for good.
+    """
+    if type(whole) is not Watched:
+        return True
+    notes = vars(whole)
+    if "first_version" not in notes:
+        notes["first_version"] = version(whole)
+        if not shard.cut(whole.detach()).to(piece.device).equal(piece):
+            notes["is_edited"] = True
+    return "is_edited" in notes or version(whole) != notes["first_version"]
 
 
 class Gathered:
     """Writes this rank's pieces of a unit's whole parameters back to their shards.
 
-    A change through `.data` leaves no mark, and comparing costs more than copying, so it always
-    copies. The backend must gather a parameter into the same storage each time, in its own dtype.
+    Comparing costs more than copying, so it copies all but the frozen ones that show no sign of a
+    change. The backend must gather a parameter into the same storage each time, in its own dtype.
     """
 
     def __init__(
@@ -30,8 +62,7 @@ class Gathered:
         self.module, self.slots, self._shard_of, self._drift = unit, slots, shard_of, drift
         # By name: the whole parameter, and the memory that the backend gathers it into.
         self._homes: dict[str, tuple[Tensor, Tensor]] = {}
-        self._pieces: list[Tensor] = []
-        self._weights: list[Tensor] = []
+        self._pieces: dict[str, Tensor] = {}
         # Set by a backward pass with create_graph, whose graph has no hooks to gather the unit.
         self.in_new_graph = False
         self._entered = False
@@ -55,12 +86,17 @@ class Gathered:
 
     def write_back(self) -> None:
         """Call it only while the parameters are whole."""
+        weights, pieces = [], []
         for name, (whole, home) in self._homes.items():
+            shard = self._shard_of(name)
             if not whole.is_set_to(home):
                 whole.data = home.copy_(whole.data.clone())
             self._drift.note(name, home)
-        if self._pieces:
-            foreach_copy_(self._weights, self._pieces)
+            if whole.requires_grad or may_be_edited(whole, shard, shard.weight):
+                weights.append(shard.weight.data)
+                pieces.append(self._pieces[name])
+        if pieces:
+            foreach_copy_(weights, pieces)
 
     def _enter(self, unit: nn.Module, inputs: Any) -> None:
         self._entered = True
@@ -71,8 +107,9 @@ class Gathered:
                     continue
                 # Through `.data`, so that autograd does not take the copying for a change.
                 self._homes[name] = whole, whole.data
-                self._pieces.append(shard.cut(whole.data))
-                self._weights.append(shard.weight.data)
+                self._pieces[name] = shard.cut(whole.data)
+                if type(whole) is nn.Parameter and not whole.requires_grad:
+                    whole.__class__ = Watched
         for whole, home in self._homes.values():
             if not whole.is_set_to(home):  # it was assigned again while the unit was recomputed
                 whole.data = home

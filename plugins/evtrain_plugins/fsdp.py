@@ -157,6 +157,9 @@ class FSDPLayout(ShardedLayout):
                 fully_shard(self.root, **options)
             else:
                 fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
+            for name in slots:
+                # torch has replaced it, but the optimizer and the user's own lists still hold it.
+                self.parameters[name].data = self.parameters[name].new_empty(0)
         self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         self._awaiting_backward = False
         # During a backward pass: the gathered parameters of the blocks that it has called again.

@@ -176,8 +176,13 @@ class Config:
                 raise self.contradiction(f"{keys[0]} = {total}", other)
         return micro
 
-    def for_engine(self, dtypes: Dtypes | None, accumulate: int, parameters: int) -> dict[str, Any]:
-        """What `deepspeed.initialize` is given. `parameters` is how many entries the model has."""
+    def for_engine(
+        self, dtypes: Dtypes | None, accumulate: int, parameters: int, block: int = 0
+    ) -> dict[str, Any]:
+        """What `deepspeed.initialize` is given.
+
+        The model has `parameters` entries, and its largest block has `block`.
+        """
         config = copy.deepcopy(self.values)
         for key in ("optimizer", "scheduler", "torch_autocast", "train_batch_size"):
             config.pop(key, None)
@@ -200,6 +205,12 @@ class Config:
         zero["round_robin_gradients"] = False
         if self.stage == 1:
             zero["overlap_comm"] = False
+        if self.stage == 3 and block:
+            # By default it would keep up to a billion entries whole from one pass to the next.
+            for key, blocks in (("max_live_parameters", 2), ("max_reuse_distance", 1)):
+                if key not in zero:
+                    zero.setdefault(f"stage3_{key}", min(blocks * block, 10**9))
+            parameters = block
         # The default bucket is 2 GB, however small the model.
         zero.setdefault("reduce_bucket_size", min(parameters + 1024, 500_000_000))
         if self.stage in (1, 2) and "offload_optimizer" not in zero:

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from evtrain import ConfigError, Layout, Trainer, torch_internals
 from evtrain.concerns import Dtypes
-from evtrain.sharding import Idle, Objective, Shard, ShardedLayout, place
+from evtrain.sharding import Idle, Objective, Shard, ShardedLayout, find_blocks, place
 from evtrain.toolkit import under_autocast
 from evtrain_plugins.deepspeed import library
 from evtrain_plugins.deepspeed.config import Config
@@ -42,7 +42,9 @@ class EngineLayout(ShardedLayout):
         self._shown: dict[str, tuple[Tensor | None, Tensor | None]] = {}
         self._members: set[str] = set()
         entries = sum(map(_entries, self.model.parameters()))
-        self._config = config.for_engine(dtypes, trainer.accumulate, entries)
+        blocks = [sum(map(_entries, block.parameters())) for block in find_blocks(self.model)]
+        largest = max([*blocks, entries - sum(blocks)])
+        self._config = config.for_engine(dtypes, trainer.accumulate, entries, largest)
         self._dtype = config.engine_dtype(dtypes)
         allowed = [self._dtype] if config.stage else [torch.float32, torch.bfloat16, torch.half]
         for each in sorted(self._trainable()):

@@ -9,10 +9,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from evtrain import ConfigError
-from evtrain.sharding import Shard, ShardedLayout
+from evtrain.sharding import DATA, Shard, ShardedLayout, Watched, may_be_edited
 from evtrain.torch_internals import in_backward, version
-
-_DATA: Any = Tensor.data
 
 
 class _Absent(nn.Parameter):
@@ -26,10 +24,10 @@ class _Absent(nn.Parameter):
     def data(self, value: Tensor) -> None:
         if value.numel():  # it is being gathered
             self.version_when_gathered = version(self)
-            self.__class__ = nn.Parameter  # type: ignore[assignment]
+            self.__class__ = nn.Parameter if self.requires_grad else Watched  # type: ignore[assignment]
         elif value.untyped_storage() is not self.untyped_storage():
             torch.autograd.graph.increment_version(self)
-        _DATA.__set__(self, value)
+        DATA.__set__(self, value)
 
 
 class LargeParameters:
@@ -109,6 +107,9 @@ class LargeParameters:
         large = [p for p in param_list or [parameter] if self._names.get(p) in self._shards]
         for each in large if self._in_forward or has_been_updated else ():
             self._write_back(self._names[each])
+        for each in large:
+            if type(each) is Watched:  # the engine's own use of `data` is no edit
+                each.__class__ = nn.Parameter  # type: ignore[assignment]
         release(param_list=param_list, has_been_updated=has_been_updated, **options)
         for each in large:
             self._mark_if_absent(each)
@@ -127,10 +128,11 @@ class LargeParameters:
             return
         self._layout.drift.note(name, parameter)
         partition = self._partition(name)
-        own = shard.cut(parameter.data).to(partition.device)
-        if partition.data_ptr() != shard.weight.data_ptr():
-            self._changed[name] = (own != partition).any() | self._changed.get(name, False)
-        partition.copy_(own)
+        if may_be_edited(parameter, shard, partition):
+            own = shard.cut(parameter.detach()).to(partition.device)
+            if partition.data_ptr() != shard.weight.data_ptr():
+                self._changed[name] = (own != partition).any() | self._changed.get(name, False)
+            partition.copy_(own)
         # A change from before the gathering is still lost.
         if getattr(parameter, "version_when_gathered", 0) <= self._versions[name]:
             self._versions[name] = version(parameter)
