@@ -8,6 +8,8 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
 from evtrain.data.batches import batch_size
 from evtrain.distributed.randomness import random_state_kept
+from evtrain.export.twin import make_twin, own_class
+from evtrain.export.weights import Lazy, Weights, computed_together
 from evtrain.loop.job import State
 from evtrain.loop.metrics import Samples, describe, means
 from evtrain.parallel.buffers import Snapshot, buffer_slots
@@ -16,20 +18,25 @@ from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
 __all__ = [
     "Encoder",
     "Folder",
+    "Lazy",
     "Lock",
     "Reader",
     "Samples",
     "Saved",
     "Snapshot",
     "State",
+    "Weights",
     "batch_size",
     "buffer_slots",
     "cast_forward",
     "cast_model",
+    "computed_together",
     "describe",
     "finished_in",
+    "make_twin",
     "manifest",
     "means",
+    "own_class",
     "random_state_kept",
     "saved_in",
     "under_autocast",

@@ -229,3 +229,14 @@ def offset_in_file(tensor: torch.Tensor) -> int:
     offset = tensor.untyped_storage()._checkpoint_offset
     assert offset is not None
     return offset
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of children. `named_children` leaves out a child's second name."""
+    return module._modules
+
+
+def wrapped_child(module: nn.Module) -> nn.Module | None:
+    """The module inside what `torch.compile` or `checkpoint_wrapper` has returned."""
+    children = module._modules
+    return children.get(COMPILED_CHILD, children.get("_checkpoint_wrapped_module"))

@@ -18,8 +18,10 @@ from evtrain.checkpoint.values import dtype_name, dtype_named
 _CODES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
-    **{torch.uint8: "U8", torch.bool: "BOOL", torch.complex64: "C64"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
+    **{torch.bool: "BOOL", torch.complex64: "C64", torch.float8_e8m0fnu: "F8_E8M0"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e4m3fnuz: "F8_E4M3FNUZ"},
+    **{torch.float8_e5m2: "F8_E5M2", torch.float8_e5m2fnuz: "F8_E5M2FNUZ"},
 }
 _CHUNK_BYTES = 8 * 2**20
 Entry = dict[str, Any]
@@ -45,6 +47,16 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     )
 
 
+def _write_tensor(file: IO[bytes], tensor: Tensor) -> int:
+    """Returns its checksum."""
+    data, checksum = _bytes_of(tensor), 0
+    for start in range(0, len(data), _CHUNK_BYTES):
+        chunk = data[start : start + _CHUNK_BYTES]
+        checksum = zlib.crc32(chunk, checksum)
+        file.write(chunk)
+    return checksum
+
+
 def write_tensors(
     file: IO[bytes], outlines: Mapping[str, Outline], fetch: Callable[[str], Tensor]
 ) -> tuple[dict[str, int], dict[str, Entry]]:
@@ -63,16 +75,11 @@ def write_tensors(
 
     entries = {}
     for key in keys:
-        data, checksum = _bytes_of(fetch(key)), 0
-        for start in range(0, len(data), _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            checksum = zlib.crc32(chunk, checksum)
-            file.write(chunk)
         entries[key] = {
             "dtype": dtype_name(outlines[key].dtype),
             "shape": list(outlines[key].shape),
             "offset": len(head) + header[key]["data_offsets"][0],
-            "crc32": checksum,
+            "crc32": _write_tensor(file, fetch(key)),
         }
     return {"bytes": len(head) + end, "header_bytes": len(head), "crc32": zlib.crc32(head)}, entries
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from evtrain.checkpoint.reader import Reader
-from evtrain.checkpoint.values import ByShard
+from evtrain.checkpoint.values import ByShard, dtype_name
+from evtrain.export import libraries
 from evtrain.parallel.buffers import writable
 from evtrain.parallel.layout import Layout, Shard, own_name
 from evtrain.torch_internals import local, own_buffers
@@ -25,17 +26,23 @@ class ModelState:
         self._layout = layout
 
     def state_dict(self) -> dict[str, Any]:
-        layout, shards = self._layout, self._layout.shards()
-        config = getattr(layout.model, "config", None)
+        layout = self._layout
+        weights = ByShard({name: shard.weight for name, shard in layout.shards().items()})
+        return {"model": weights, **self.outline(), "library": libraries.describe(layout)}
+
+    def outline(self) -> dict[str, Any]:
+        """The model's state, apart from the values of its parameters."""
+        layout = self._layout
+        parameters = {name: layout.parameters[name] for name in layout.names}
         return {
-            "model": ByShard({name: shard.weight for name, shard in shards.items()}),
-            "shapes": {name: list(shard.shape) for name, shard in shards.items()},
+            "shapes": {name: list(shard.shape) for name, shard in layout.shards().items()},
+            # A backend may keep the values in a wider dtype than the model's.
+            "dtypes": {name: dtype_name(each.dtype) for name, each in parameters.items()},
+            "trained": [name for name in layout.assigned if parameters[name].requires_grad],
             "tied": {name: first for name, first in layout.canonical.items() if name != first},
             "buffers": self._buffers(),
             # A module may give its parameters other names in its `state_dict`.
             "keys": layout.state_keys(layout.state_entries()),
-            # So that an export is a folder that transformers can load.
-            "config": config.to_json_string() if hasattr(config, "to_json_string") else None,  # type: ignore[union-attr]
         }
 
     def check(self, reader: Reader) -> None:

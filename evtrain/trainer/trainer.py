@@ -20,6 +20,7 @@ from evtrain.events import LossFunction
 from evtrain.loop.changes import Changes
 from evtrain.loop.checks import check_model, check_optimizers, check_shardable, require_optimizers
 from evtrain.loop.evaluation import Evaluation, plain_call
+from evtrain.loop.exporting import export
 from evtrain.loop.feeding import TrainingData, read_batches
 from evtrain.loop.fit import Fit
 from evtrain.loop.history import History
@@ -211,6 +212,20 @@ class Trainer(Verbs):
         self._require_between_windows("load()")
         self._persistence.load(path, weights_only, keep_schedule, restart_data)
 
+    def export(
+        self, path: Any, *companions: Any, merge: bool = False, trained: bool = False
+    ) -> None:
+        """Write what the model's own library opens, or else plain safetensors, on all ranks.
+
+        Args:
+            path: A folder or URL. A name that ends in .safetensors gets the bare state dict.
+            companions: Anything with `save_pretrained`, such as a tokenizer.
+            merge: For a peft model, write the merged model and not the adapter.
+            trained: Write the trained weights, even if the run keeps an average.
+        """
+        self._require_between_windows("export()")
+        export(self, self._modes, path, companions, merge, trained)
+
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""
         self._reporter.meter.log(name, value)
@@ -320,6 +335,7 @@ class Trainer(Verbs):
 
     def _assemble_loop(self) -> None:
         transfer, modes = Transfer(self.device), OptimizerModes(self)
+        self._modes = modes
         self._reporter = reporter = Reporter(self)
         self._changes = changes = Changes(self)
         self._interrupts = interrupts = Interrupts()

@@ -1,0 +1,1 @@
+"""Writing a model as its own library would, from a trainer or from a checkpoint."""

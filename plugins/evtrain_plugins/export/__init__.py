@@ -1,0 +1,76 @@
+"""The exporter of transformers and peft models. The entry point `evtrain.exporters` names it.
+
+The libraries' own code runs on a twin of the model, whose parameters are on the meta device.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from evtrain import CheckpointError
+from evtrain.toolkit import Weights
+from evtrain_plugins.export import models
+
+_PREFIX = "base_model.model."
+
+
+def takes(model: Any) -> bool:
+    return isinstance(model, transformers.PreTrainedModel) or hasattr(model, "get_base_model")
+
+
+def describe(model: Any) -> dict[str, Any]:
+    if not _has_adapters(model):
+        return {"base": models.describe(model)}
+    from evtrain_plugins.export import adapters  # peft is optional
+
+    base = model if isinstance(model, transformers.PreTrainedModel) else model.get_base_model()
+    description = {"base": models.describe(base), "peft": adapters.describe(model)}
+    return description | {"in_place": base is model}
+
+
+def from_twin(twin: Any, weights: Weights, merge: bool, folder: Path) -> dict[str, Weights]:
+    if not _has_adapters(twin):
+        _refuse_merge(merge)
+        return models.save(twin, weights, folder)
+    if isinstance(twin, transformers.PreTrainedModel):  # its `add_adapter` was called
+        return from_description(describe(twin), weights, merge, folder)
+    from evtrain_plugins.export import adapters, merging
+
+    if merge:
+        return models.save(*merging.merge(twin, weights), folder)
+    return adapters.save(twin, weights, folder)
+
+
+def from_description(
+    description: dict[str, Any], weights: Weights, merge: bool, folder: Path
+) -> dict[str, Weights]:
+    base = description["base"]
+    if "peft" not in description:
+        _refuse_merge(merge)
+        if not base["is_stock"]:
+            return models.save_unbuilt(base, weights, folder)
+        return models.save(models.build(base), weights, folder)
+    from evtrain_plugins.export import adapters
+
+    if description["in_place"]:
+        weights = {_PREFIX + key: lazy for key, lazy in weights.items()}
+    twin = adapters.build(description["peft"], models.build(base))
+    return from_twin(twin, weights, merge, folder)
+
+
+def load_tokenizer(name: str) -> Any:
+    loader: Any = transformers.AutoProcessor  # it gives a tokenizer where there is no processor
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot load a tokenizer from {name}: {error}") from error
+
+
+def _has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _refuse_merge(merge: bool) -> None:
+    if merge:
+        raise CheckpointError("The model has no adapter, so there is nothing to merge.")

@@ -1,0 +1,118 @@
+"""peft adapters, as `PeftModel.save_pretrained` writes them."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
+
+from evtrain import CheckpointError
+from evtrain.toolkit import Lazy, Weights, make_twin
+from evtrain_plugins.export.models import BY_TRAINER
+
+# Initialising would read weights, data or a tokenizer, and a Megatron config names a module to
+# import. None of them changes what is saved.
+_NOT_FOR_BUILDING = {
+    "init_lora_weights": True,
+    "prompt_tuning_init": "RANDOM",
+    "megatron_config": None,
+}
+
+
+def describe(model: Any) -> dict[str, Any]:
+    active = model.active_adapters
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    return {
+        "configs": {name: config.to_dict() for name, config in model.peft_config.items()},
+        "active": list(active() if callable(active) else active),
+        "merged": list(dict.fromkeys(name for each in layers for name in each.merged_adapters)),
+    }
+
+
+def build(description: dict[str, Any], base: Any) -> Any:
+    """The base, which is on the meta device, with the adapters that were described."""
+    model: Any = None
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            for name, values in description["configs"].items():
+                config: Any = peft.PeftConfig.from_peft_type(**copy.deepcopy(values))
+                own = {key: vars(config)[key] for key in _NOT_FOR_BUILDING if key in vars(config)}
+                vars(config).update({key: _NOT_FOR_BUILDING[key] for key in own})
+                if model is None:
+                    model = peft.get_peft_model(base, config, name)
+                else:
+                    model.add_adapter(name, config)
+                named = {"base_model_name_or_path": values["base_model_name_or_path"]}
+                vars(model.peft_config[name]).update(own | named)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise CheckpointError(f"peft cannot build the adapter: {error} {BY_TRAINER}") from error
+    if config.is_prompt_learning:
+        model.prompt_tokens = {k: torch.arange(len(v)) for k, v in model.prompt_tokens.items()}
+    elif len(description["configs"]) > 1:
+        model.base_model.set_adapter(description["active"])
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer):
+            module.merged_adapters = list(description["merged"])
+    return model
+
+
+def sources(twin: Any, weights: Weights) -> dict[Tensor, Lazy]:
+    """What each tensor of the twin stands for."""
+    state = twin.state_dict(keep_vars=True)
+    keys = {key for key, value in state.items() if isinstance(value, Tensor)}
+    if differing := sorted(keys ^ weights.keys()):
+        raise CheckpointError(
+            f"The model is not as its configs describe it: they disagree on {differing[0]}. "
+            f"{BY_TRAINER}"
+        )
+    return {state[key]: lazy for key, lazy in weights.items()}
+
+
+def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
+    if not isinstance(twin, peft.PeftModel):
+        raise CheckpointError(f"peft cannot save a {type(twin).__name__}. Pass merge=True.")
+    lazies, computed = sources(twin, weights), _computed_from(twin, weights)
+    twin = make_twin(twin, lambda p: lazies[p].read() if lazies[p] in computed else p)
+    for module in twin.modules():  # transformers' `eval()` fails on the meta device
+        module.training = False
+    # A tensor of its own for each key, so that those which peft picks can be told apart.
+    state = {k: lazy.read() if lazy in computed else lazy.meta() for k, lazy in weights.items()}
+    picked = {tensor: weights[key] for key, tensor in state.items()}
+    files: dict[str, Weights] = {}
+    for name in twin.peft_config:
+        entries = peft.get_peft_model_state_dict(twin, dict(state), name)
+        path = "adapter_model.safetensors"
+        files[path if name == "default" else f"{name}/{path}"] = {
+            key: picked.get(tensor) or _worked_out(key, tensor) for key, tensor in entries.items()
+        }
+    saved = computed.union(*(file.values() for file in files.values()))
+    for key, lazy in weights.items():
+        if lazy.trained and lazy not in saved:
+            raise CheckpointError(
+                f"{key} is being trained, and peft would leave it out of the adapter. Export with "
+                "merge, or name its module in modules_to_save."
+            )
+    # For the configs and the model card. The files of weights that it writes are replaced.
+    empty = {key: torch.empty(0) if each.is_meta else each for key, each in state.items()}
+    twin.save_pretrained(str(folder), state_dict=empty, save_embedding_layers=False)
+    return files
+
+
+def _computed_from(twin: Any, weights: Weights) -> set[Lazy]:
+    """LoRA's weights are saved as they are. Other methods may work out what they save."""
+    names = {name for name, config in twin.peft_config.items() if config.peft_type != "LORA"}
+    return {
+        lazy
+        for key, lazy in weights.items()
+        if names.intersection(key.split(".")) and ".modules_to_save." not in key
+    }
+
+
+def _worked_out(key: str, tensor: Tensor) -> Lazy:
+    if tensor.is_meta:
+        raise CheckpointError(f"peft works {key} out from what is not at hand. {BY_TRAINER}")
+    return Lazy.of(tensor)

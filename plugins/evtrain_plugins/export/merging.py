@@ -1,0 +1,102 @@
+"""peft's own merge, one layer at a time."""
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from evtrain import CheckpointError
+from evtrain.toolkit import Lazy, Weights, computed_together, make_twin
+from evtrain_plugins.export.adapters import sources
+
+
+def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
+    """The twin without its adapters, and the weights with them merged in."""
+    if not hasattr(twin.base_model, "merge_and_unload"):
+        raise CheckpointError("peft cannot merge this kind of adapter. Export without merge.")
+    if any(getattr(config, "layer_replication", None) for config in twin.peft_config.values()):
+        raise CheckpointError("No config describes replicated layers. Export without merge.")
+    lazies = sources(twin, weights)
+    merged: dict[nn.Module, Weights] = {}
+    tied: dict[Lazy, Lazy] = {}  # for each merged weight, the one that it was
+    for layer in dict.fromkeys(_adapted_layers(twin)):
+        originals = {}
+        kept = make_twin(layer, lambda p: p.detach())
+        for ours, theirs in zip(kept.parameters(), layer.parameters(), strict=True):
+            originals[ours] = lazies[theirs]
+        own = _unloaded(make_twin(kept, lambda p: originals[p].meta()), False)  # noqa: B023
+        base = layer.get_base_layer()
+        merged[base] = computed_together(own, partial(_merged, kept, originals))
+        tied |= {merged[base][k]: lazies[p] for k, p in base.named_parameters(recurse=False)}
+    for module in twin.modules():
+        if isinstance(module, BaseTunerLayer):  # they have no values to merge
+            vars(module)["merge"] = lambda *args, **kwargs: None
+    with warnings.catch_warnings(action="ignore"):  # of ties, which are seen to below
+        model = twin.merge_and_unload()
+    adapted = {
+        f"{prefix}.{key}": lazy
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for key, lazy in merged.get(module, {}).items()
+    }
+    state = model.state_dict(keep_vars=True)
+    result = {k: adapted.get(k) or lazies[v] for k, v in state.items() if isinstance(v, Tensor)}
+    _keep_equal_weights_tied(result, tied)
+    if isinstance(model, PreTrainedModel):
+        _untie(model, result)
+    return model, result
+
+
+def _adapted_layers(module: nn.Module) -> Iterator[Any]:
+    """The outermost, which merge those inside them."""
+    for child in module.children():
+        yield from [child] if isinstance(child, BaseTunerLayer) else _adapted_layers(child)
+
+
+def _merged(layer: Any, lazies: dict[Tensor, Lazy]) -> dict[str, Tensor]:
+    try:
+        return _unloaded(make_twin(layer, lambda p: lazies[p].read().clone()), True)
+    except (NotImplementedError, ValueError) as error:
+        raise CheckpointError(f"peft cannot merge: {error} Export without merge.") from error
+
+
+def _unloaded(layer: Any, merge: bool) -> dict[str, Tensor]:
+    """The parameters that `merge_and_unload` leaves in a layer's place."""
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        base = layer.unload_and_optionally_merge_module(merge, False, None)
+    else:
+        if merge:
+            layer.merge()
+        base = layer.get_base_layer()
+    return dict(base.named_parameters())
+
+
+def _keep_equal_weights_tied(weights: Weights, originals: dict[Lazy, Lazy]) -> None:
+    """An adapter on one of two tied layers changes only that one. peft's merge changes both."""
+    distinct: dict[Lazy, list[Lazy]] = defaultdict(list)
+    for key, lazy in weights.items():
+        earlier = distinct[originals.get(lazy, lazy)]
+        same = next((e for e in earlier if e is lazy or torch.equal(e.read(), lazy.read())), None)
+        if same is None:
+            earlier.append(lazy)
+        weights[key] = same or lazy
+
+
+def _untie(model: Any, weights: Weights) -> None:
+    """If weights that the config ties have come apart, say so in the config and save them all."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if all(weights[target] is weights[source] for target, source in ties.items()):
+        return
+    weights.update({target: copy.copy(weights[target]) for target in ties})
+    for config in (model.config, model.config.get_text_config()):
+        # T5 reads the flag as another setting, and stays tied. It is then left alone, since
+        # from_pretrained does not tie weights that differ.
+        untied = type(config).from_dict(config.to_dict() | {"tie_word_embeddings": False})
+        if getattr(config, "tie_word_embeddings", False) and not untied.tie_word_embeddings:
+            config.tie_word_embeddings = False
