@@ -15,7 +15,9 @@ NAME = "evtrain-checkpoint.json"
 VERSION = 2
 MOST_BYTES = 4 * 2**20
 # A save has a token of its own, so that it never writes over the files of the one before.
-DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.(json|safetensors)")
+DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.(json|safetensors|shared\.safetensors)")
+# Beside a run's checkpoints, the folder of those files that they share and have no link to.
+SHARED = "shared"
 Manifest = dict[str, Any]
 
 
@@ -44,15 +46,49 @@ def write(folder: Folder, contents: Manifest) -> None:
         file.write(json.dumps(document, indent=1).encode())
 
 
+def is_shared(name: str) -> bool:
+    return name.endswith(".shared.safetensors") and bool(DATA_FILE.fullmatch(name))
+
+
+def shared_files(rank: dict[str, Any]) -> list[dict[str, Any]]:
+    return [file for file in rank.values() if is_shared(file["name"])]
+
+
 def read(folder: Folder) -> Manifest:
-    """The manifest's contents, once it is known to be sound and its files to be all there."""
+    """The manifest's contents, once it is known to be sound and its files to be all there.
+
+    "beside" is added: the names of those files that are in the run's shared folder.
+    """
     with reading(folder):
         sizes = folder.listing()
         if NAME not in sizes:
             raise CheckpointError(
                 f"{folder} is no whole checkpoint: it has no {NAME}. Check the path."
             )
-        if sizes[NAME] > MOST_BYTES:
+        contents = read_alone(folder, sizes[NAME])
+        files = {file["name"]: file for rank in contents["ranks"] for file in rank.values()}
+        if beside := [name for name in files if is_shared(name) and name not in sizes]:
+            sizes = (folder.parent / SHARED).listing() | sizes
+        for name, file in files.items():
+            if not DATA_FILE.fullmatch(name):
+                raise damaged(folder, f"{NAME} points to {name!r}, which is not a file of its own")
+            if name not in sizes and is_shared(name):
+                raise CheckpointError(
+                    f"The checkpoint {folder} lacks {name}, which has the weights that it shares "
+                    f"with others of its run. Copy that file into it from the run's folder "
+                    f"{SHARED!r}, or from another of those checkpoints. Or copy the whole run."
+                )
+            if name not in sizes:
+                raise damaged(folder, f"{name} is missing")
+            if sizes[name] != file["bytes"]:
+                raise damaged(folder, f"{name} has {sizes[name]} bytes, not {file['bytes']}")
+        return contents | {"beside": beside}
+
+
+def read_alone(folder: Folder, size: int) -> Manifest:
+    """The contents of a manifest of that size, whatever has become of its files."""
+    with reading(folder):
+        if size > MOST_BYTES:
             raise damaged(folder, f"{NAME} is over {MOST_BYTES >> 20} MiB")
         try:
             document = json.loads(folder.read(NAME))
@@ -66,14 +102,6 @@ def read(folder: Folder) -> Manifest:
         contents: Manifest = document["contents"]
         if document["crc32"] != _checksum(contents):
             raise damaged(folder, f"{NAME} fails its checksum")
-        for file in (file for rank in contents["ranks"] for file in rank.values()):
-            name = file["name"]
-            if not DATA_FILE.fullmatch(name):
-                raise damaged(folder, f"{NAME} points to {name!r}, which is not a file of its own")
-            if name not in sizes:
-                raise damaged(folder, f"{name} is missing")
-            if sizes[name] != file["bytes"]:
-                raise damaged(folder, f"{name} has {sizes[name]} bytes, not {file['bytes']}")
         return contents | {"version": document["version"]}
 
 
@@ -99,3 +127,28 @@ def remove(folder: Folder) -> None:
     finally:
         lock.release()
     folder.remove_if_empty()
+
+
+def remove_unused(run: Folder, newest: Folder) -> None:
+    """Remove the shared files that no checkpoint uses. Only the holder of the run's lock may."""
+    shared = run / SHARED
+    if not (unused := set(filter(is_shared, shared.listing()))):
+        return
+
+    def folders() -> Iterator[Folder]:
+        yield newest  # which mostly settles it
+        # Whatever its name, since a user may have renamed a checkpoint to keep it.
+        yield from (run / name for name in run.listing())
+
+    for folder in folders():
+        if (size := folder.size(NAME)) is not None:
+            try:
+                ranks = read_alone(folder, size)["ranks"]
+            except CheckpointError:
+                return  # it may use any of them
+            unused -= {file["name"] for rank in ranks for file in rank.values()}
+        if not unused:
+            return
+    for name in unused:
+        shared.remove(name)
+    shared.remove_if_empty()

@@ -1,6 +1,5 @@
 """Reading a checkpoint: any region of any tensor, checked as it is read."""
 
-import contextlib
 import json
 import math
 import zlib
@@ -28,23 +27,29 @@ class Reader:
         self.ranks = range(len(self.manifest["ranks"]))
         self.documents: list[dict[str, Any]] = []
         self._pieces: dict[str, list[tuple[int, Entry, Region]]] = defaultdict(list)
-        self._files: dict[int, Any] = {}
-        self._stack = contextlib.ExitStack()
+        self._records = {f["name"]: f for rank in self.manifest["ranks"] for f in rank.values()}
+        self._beside = set(self.manifest["beside"])
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stack.close()
+        """No file is held open."""
+
+    def folder_of(self, name: str) -> Folder:
+        return self.folder.parent / manifest.SHARED if name in self._beside else self.folder
 
     def document(self, rank: int) -> dict[str, Any]:
-        """What a rank stored as JSON. The header of its tensor file is checked too."""
-        state, tensors = (self.manifest["ranks"][rank][kind] for kind in ("state", "tensors"))
+        """What a rank stored as JSON. The headers of its tensor files are checked too."""
+        state = (files := self.manifest["ranks"][rank])["state"]
         text = self.folder.read(state["name"])
-        file = self._file(rank)
-        file.seek(0)
-        for record, data in ((state, text), (tensors, file.read(tensors["header_bytes"]))):
-            if zlib.crc32(data) != record["crc32"]:
+        for record in files.values():
+            is_sound = (
+                zlib.crc32(text) == state["crc32"]
+                if record is state
+                else is_intact(self.folder_of(record["name"]), record, ())
+            )
+            if not is_sound:
                 raise manifest.damaged(self.folder, f"{record['name']} fails its checksum")
         document: dict[str, Any] = json.loads(text)
         return document
@@ -72,10 +77,9 @@ class Reader:
         return kind(f"{self.folder} does not fit this run: {what}. {remedy}")
 
     def tensor(self, rank: int, key: str) -> Tensor:
-        record = self.manifest["ranks"][rank]["tensors"]
-        tensor = read_tensor(
-            self._file(rank), self.documents[rank]["tensors"][key], record["bytes"]
-        )
+        entry = self.documents[rank]["tensors"][key]
+        record = self._records[entry.get("file") or self.manifest["ranks"][rank]["tensors"]["name"]]
+        tensor = _read_tensor(self.folder_of(record["name"]), record, entry)
         if tensor is None:
             raise manifest.damaged(self.folder, f"{key} in {record['name']} fails its checksum")
         return tensor
@@ -116,11 +120,18 @@ class Reader:
         """A value from that rank's document. `sharded` reads what was a `ByShard`."""
         return Decoder(lambda key: self.tensor(rank, key), sharded, device).decode(value)
 
-    def _file(self, rank: int) -> Any:
-        if rank not in self._files:
-            name = self.manifest["ranks"][rank]["tensors"]["name"]
-            self._files[rank] = self._stack.enter_context(self.folder.open(name))
-        return self._files[rank]
+
+def is_intact(folder: Folder, record: dict[str, Any], entries: Iterable[Entry]) -> bool:
+    """Whether a tensor file's header, and those tensors in it, pass their checksums."""
+    if entries and folder.size(record["name"]) != record["bytes"]:
+        return False
+    header = {"dtype": "uint8", "shape": [record["header_bytes"]], "offset": 0} | record
+    return all(_read_tensor(folder, record, entry) is not None for entry in (header, *entries))
+
+
+def _read_tensor(folder: Folder, record: dict[str, Any], entry: Entry) -> Tensor | None:
+    with folder.open(record["name"], record["bytes"]) as file:
+        return read_tensor(file, entry, record["bytes"])
 
 
 def _upgrade_version_1(documents: list[dict[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """A run's folder: checkpoints named by their number and step, such as 0012-step-6000."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,10 @@ class Saved(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number:04d}-step-{self.step}"
+
+
+def is_in_a_run(folder: Folder) -> bool:
+    return bool(_NAME.fullmatch(posixpath.basename(str(folder))))
 
 
 def saved_in(run: Folder) -> list[Saved]:

@@ -3,10 +3,13 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterator
-from typing import IO, Any
+import shutil
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeVar
 
 from evtrain.errors import CheckpointError, require_extra
+
+T = TypeVar("T")
 
 
 class Folder:
@@ -26,12 +29,18 @@ class Folder:
         except (ImportError, ValueError) as error:
             raise CheckpointError(f"Cannot reach {self.location}: {error}") from None
         self.is_local = isinstance(self.system, LocalFileSystem)
+        if self.is_local:  # a relative path must not follow the working directory
+            self.location = self._root
 
     def __str__(self) -> str:
         return self.location
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(posixpath.join(self.location, name))
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(posixpath.dirname(self.location))
 
     def path(self, name: str = "") -> str:
         return str(posixpath.join(self._root, name) if name else self._root)
@@ -45,20 +54,48 @@ class Folder:
             return {}
         return {posixpath.basename(e["name"].rstrip("/")): e.get("size") or 0 for e in entries}
 
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        self.system.invalidate_cache()
+        try:
+            return int(self.system.size(self.path(name)))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def stamp(self, name: str) -> str | None:
+        """A text that changes whenever an object's contents do. A disk has none."""
+        self.system.invalidate_cache()
+        return None if self.is_local else str(self.system.ukey(self.path(name)))
+
     def make(self) -> None:
         """An object store has no folders, and its buckets are not ours to create."""
         if self.is_local and not os.path.isdir(self._root):  # noqa: PTH112
             self.system.makedirs(self._root, exist_ok=True)
             _sync_folder(posixpath.dirname(self._root))
 
-    def open(self, name: str) -> Any:
-        return self.system.open(
-            self.path(name), "rb", **({} if self.is_local else {"cache_type": "none"})
-        )
+    def open(self, name: str, size: int | None = None) -> Any:
+        """Giving the size spares an object store a request."""
+        options = {} if self.is_local else {"cache_type": "none", "size": size}
+        return self.system.open(self.path(name), "rb", **options)
 
     def read(self, name: str) -> bytes:
         self.system.invalidate_cache()
         return bytes(self.system.cat_file(self.path(name)))
+
+    def write(self, name: str, fill: Callable[[IO[bytes]], T]) -> T:
+        """A new file, which `fill` writes."""
+        with self.writing(name) as file:
+            return fill(file)
+
+    def link(self, name: str, source: "Folder") -> None:
+        """Give this folder on a disk the file that `source` has, without using space."""
+        try:
+            os.link(source.path(name), self.path(name))
+        except FileExistsError:
+            pass
+        except OSError:  # a file system without hard links, or a file that has too many
+            with source.open(name) as original:
+                self.write(name, lambda file: shutil.copyfileobj(original, file))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:

@@ -15,8 +15,9 @@ from torch import Tensor
 from evtrain.checkpoint import manifest
 from evtrain.checkpoint.lock import Lock
 from evtrain.checkpoint.payload import Payload
+from evtrain.checkpoint.sharing import Plan, SharedFile, Sharing, write_file
 from evtrain.checkpoint.storage import Folder
-from evtrain.checkpoint.tensors import Outline, write_tensors
+from evtrain.checkpoint.tensors import Entry
 from evtrain.distributed.world import World
 from evtrain.errors import CheckpointError
 
@@ -32,6 +33,7 @@ class Writer:
 
     def __init__(self, world: World) -> None:
         self._world = world
+        self.sharing = Sharing()
         self._buffers: dict[str, Tensor] = {}
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -52,14 +54,17 @@ class Writer:
         """`then` runs on rank 0, once the checkpoint is whole."""
         self._group = _writers_group(self._world) if self._world.size > 1 else None
         then = then or (lambda: None)
+        plan = self.sharing.plan(folder, payload)
         if not background:
-            self._write(folder, payload, then)
+            self._write(folder, payload, plan, then)
             return
+        # These are written once, so their copies are not kept.
+        plan.fresh = {key: tensor.to("cpu", copy=True) for key, tensor in plan.fresh.items()}
         self._snapshot(payload)
 
         def work() -> None:
             try:
-                self._write(folder, payload, then)
+                self._write(folder, payload, plan, then)
             except BaseException as error:
                 self._error = error
 
@@ -88,37 +93,46 @@ class Writer:
             torch.cuda.current_stream(device).synchronize()
         payload.tensors = self._buffers = buffers
 
-    def _write(self, folder: Folder, payload: Payload, then: Callable[[], None]) -> None:
+    def _write(
+        self, folder: Folder, payload: Payload, plan: Plan, then: Callable[[], None]
+    ) -> None:
         leads, locks = self._world.rank == 0, []
+        before: set[str] | None = None
+        shared: list[SharedFile] = []
+        entries: dict[str, Entry] = {}
 
         def begin() -> str:
+            nonlocal before
             locks.append(Lock(folder))
+            before = set(folder.listing())
             return secrets.token_hex(4)
 
-        committed = False
+        def write() -> dict[str, Any]:
+            nonlocal shared, entries
+            folder.make()
+            shared, entries = self.sharing.write(plan, stem, folder)
+            files = _write_files(folder, stem, payload, entries)
+            return files | {f"shared-{n}": file.record for n, file in enumerate(shared)}
 
         def commit() -> None:
-            nonlocal committed
-            _require_visible(folder, ranks)
+            nonlocal before
+            _require_visible(folder, plan.home, ranks)
             locks[0].check()
-            committed = True
+            before = None
             manifest.write(folder, {**payload.summary, "ranks": ranks})
             manifest.remove_data(folder, {file["name"] for rank in ranks for file in rank.values()})
             locks.pop().release()
             then()
 
-        token = None
         try:
-            token = self._on_all(folder, begin if leads else None)[0]
-            stem = f"rank-{self._world.rank}.{token}"
-            ranks = self._on_all(folder, lambda: _write_files(folder, stem, payload))
+            stem = f"rank-{self._world.rank}.{self._on_all(folder, begin if leads else None)[0]}"
+            ranks = self._on_all(folder, write)
             self._on_all(folder, commit if leads else None)
+            self.sharing.remember(folder, shared, entries)
         finally:
             for lock in locks:
-                if not committed:  # give the space back
-                    manifest.remove_data(
-                        folder, {n for n in folder.listing() if f".{token}." not in n}
-                    )
+                if before is not None:  # give the space back
+                    manifest.remove_data(folder, before)
                 lock.release()
                 folder.remove_if_empty()
 
@@ -146,26 +160,25 @@ class Writer:
         return [result for result, _ in reports]
 
 
-def _write_files(folder: Folder, stem: str, payload: Payload) -> dict[str, Any]:
-    folder.make()
-    outlines = {
-        key: Outline(tensor.dtype, tuple(tensor.shape)) for key, tensor in payload.tensors.items()
-    }
-    with folder.writing(f"{stem}.safetensors") as file:
-        tensor_file, entries = write_tensors(file, outlines, payload.tensors.__getitem__)
+def _write_files(
+    folder: Folder, stem: str, payload: Payload, entries: dict[str, Entry]
+) -> dict[str, Any]:
+    """`entries` has the shared tensors, and gets the rest."""
+    tensors = payload.tensors
+    tensor_file, own = write_file(folder, f"{stem}.safetensors", tensors, tensors.__getitem__)
+    entries |= own
     for key, region in payload.regions.items():
         entries[key] |= {"view": region.view, "boxes": region.boxes}
     text = json.dumps({**payload.document, "tensors": entries}, allow_nan=False).encode()
-    with folder.writing(f"{stem}.json") as file:
-        file.write(text)
+    folder.write(f"{stem}.json", lambda file: file.write(text))
     return {
         "state": {"name": f"{stem}.json", "bytes": len(text), "crc32": zlib.crc32(text)},
-        "tensors": {"name": f"{stem}.safetensors", **tensor_file},
+        "tensors": tensor_file,
     }
 
 
-def _require_visible(folder: Folder, ranks: list[dict[str, Any]]) -> None:
-    sizes = folder.listing()
+def _require_visible(folder: Folder, home: Folder, ranks: list[dict[str, Any]]) -> None:
+    sizes = folder.listing() | ({} if home is folder else home.listing())
     for rank, files in enumerate(ranks):
         if any(file["name"] not in sizes for file in files.values()):
             raise CheckpointError(

@@ -103,7 +103,12 @@ class Persistence:
             "user": event.checkpoint.per_rank,
         }
         owned = {name: shard.region for name, shard in layout.shards().items() if shard.owner}
-        payload = Payload(self._summary(event), owned)
+        frozen = {
+            name
+            for name in owned
+            if name not in layout.assigned or not layout.parameters[name].requires_grad
+        }
+        payload = Payload(self._summary(event), owned, frozen)
         shared = payload.add("common", common, written=self._world.rank == 0)
         payload.add("own", own)
         self._optimizers.add_own_state(payload)
@@ -127,6 +132,7 @@ class Persistence:
                 common, own = on_all(lambda: self._read_the_rest(reader, restart_data))
             model_state = on_all(lambda: model.read(reader))
             on_all(lambda: model.try_buffers(model_state, reader))
+            on_all(lambda: self._writer.sharing.adopt(reader, self._world.rank))
         model.load_state_dict(model_state)
         for key, pack in stateful_packs(trainer):
             if (weights_only or key not in common["packs"]) and hasattr(pack, "reset_state"):

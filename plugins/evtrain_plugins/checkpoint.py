@@ -53,6 +53,7 @@ class Checkpoint(Pack):
         if keep is not None:
             require_count("Checkpoint's keep", keep)
         self._run, self._every, self._keep = Folder(dir), every, keep
+        self._given = os.fspath(dir).rstrip("/") or "/"
         self._metric, self._sign = (
             best,
             1 if best_mode("Checkpoint", best or "loss", mode) == "min" else -1,
@@ -61,7 +62,7 @@ class Checkpoint(Pack):
         self._rejected: set[Saved] = set()
 
     def __repr__(self) -> str:
-        return f"Checkpoint({str(self._run)!r})"
+        return f"Checkpoint({self._given!r})"
 
     @property
     def best(self) -> str | None:
@@ -168,7 +169,8 @@ class Checkpoint(Pack):
         trainer.wait_for_save()
         number = self._on_rank_zero(trainer, self._next_number)
         saved, scored, improves = Saved(number, trainer.state.step), self._scored, self._improves()
-        if trainer.save(self._run / str(saved), wait=wait, metrics=scored, then=self._prune):
+        folder = self._run / str(saved)
+        if trainer.save(folder, wait=wait, metrics=scored, then=partial(self._prune, folder)):
             self._saved_at, self._is_saved = trainer.state.moment, True
             if improves:
                 self._best_score = self._sign * scored[self._metric or ""]
@@ -240,7 +242,7 @@ class Checkpoint(Pack):
         scored = [saved for saved, contents in sound.items() if self._score(contents) < math.inf]
         return min(scored, key=lambda saved: self._score(sound[saved]), default=None)
 
-    def _prune(self) -> None:
+    def _prune(self, newest: Folder) -> None:
         """Runs in the writer, once a new checkpoint is whole."""
         for saved in saved_in(self._run):
             if manifest.is_unfinished(self._run / str(saved)):
@@ -251,6 +253,7 @@ class Checkpoint(Pack):
             for saved in list(sound)[: -self._keep]:
                 if saved != best:
                     manifest.remove(self._run / str(saved))
+        manifest.remove_unused(self._run, newest)
 
     def _take_lock(self, trainer: Trainer) -> None:
         def take() -> None:

@@ -146,7 +146,7 @@ def disk_full_on(rank):
     if evtrain.world().rank != rank:
         yield
         return
-    with mock.patch("evtrain.checkpoint.writer.write_tensors", write):
+    with mock.patch("evtrain.checkpoint.sharing.write_tensors", write):
         yield
 
 
@@ -166,7 +166,7 @@ def test_a_full_disk_is_raised_on_every_rank_and_costs_no_checkpoint(world_size,
 
 
 def test_a_slow_writer_saves_every_tensor_from_one_step(tmp_path):
-    from evtrain.checkpoint.writer import write_tensors
+    from evtrain.checkpoint.tensors import write_tensors
 
     go_on = threading.Event()
 
@@ -176,7 +176,7 @@ def test_a_slow_writer_saves_every_tensor_from_one_step(tmp_path):
 
     trainer = quiet(Net(), packs=[Checkpoint(tmp_path, every=4)])
     trainer.on("post_step", lambda event: go_on.set(), once=7)
-    with mock.patch("evtrain.checkpoint.writer.write_tensors", slow):
+    with mock.patch("evtrain.checkpoint.sharing.write_tensors", slow):
         trainer.fit(loader())
     (resumed := quiet(Net())).load(tmp_path / "0001-step-4")
     resumed.fit(loader())

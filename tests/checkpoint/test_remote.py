@@ -1,8 +1,5 @@
 """S3, on a moto server on loopback."""
 
-import os
-from unittest import mock
-
 import pytest
 
 import evtrain
@@ -12,36 +9,25 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.cli import main
 from evtrain_plugins import Checkpoint
 from tests.helpers import Net, assert_same, plain_loop, quiet, shuffled
-from tests.pool import free_port
-
-
-def environment(endpoint):
-    return mock.patch.dict(
-        os.environ,
-        AWS_ENDPOINT_URL=endpoint,
-        AWS_ACCESS_KEY_ID="dummy",
-        AWS_SECRET_ACCESS_KEY="dummy",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-    )
+from tests.s3 import client, serve
 
 
 @pytest.fixture(scope="module")
-def endpoint():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer(
-        "127.0.0.1", port := free_port(), False
-    )
-    with environment(url := f"http://127.0.0.1:{port}"):
-        server.start()
-        Folder("s3://bucket").system.mkdir("bucket")
-        yield url
-        server.stop()
+def server():
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture
+def endpoint(server):
+    yield server.endpoint
+    server.reset()
 
 
 @pytest.mark.ranks(1, 2)
 def test_a_run_resumes_from_a_bucket(world_size, endpoint, tmp_path):
     url = f"s3://bucket/run-{world_size}"
-    with environment(endpoint):
+    with client(endpoint):
         for seed, limit in enumerate([{"steps": 3}, {"epochs": 1}]):
             packs = [Checkpoint(url, every=2, keep=1), *["fsdp"][: world_size - 1]]
             (trainer := quiet(Net(seed), packs=packs)).fit(shuffled(), **limit)
