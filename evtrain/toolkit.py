@@ -8,6 +8,7 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
 from evtrain.data.batches import batch_size
 from evtrain.distributed.randomness import random_state_kept
+from evtrain.export.libraries import BY_TRAINER
 from evtrain.export.twin import make_twin, own_class
 from evtrain.export.weights import Lazy, Weights, computed_together
 from evtrain.loop.job import State
@@ -16,6 +17,7 @@ from evtrain.parallel.buffers import Snapshot, buffer_slots
 from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
 
 __all__ = [
+    "BY_TRAINER",
     "Encoder",
     "Folder",
     "Lazy",

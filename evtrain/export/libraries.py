@@ -12,6 +12,11 @@ from evtrain.export.weights import Weights
 from evtrain.parallel.layout import Layout
 from evtrain.torch_internals import wrapped_child
 
+# The remedy wherever the command cannot do without the user's code.
+BY_TRAINER = (
+    "Build the trainer as the run did, then call trainer.load(checkpoint) and trainer.export(path)."
+)
+
 
 class Exporter(Protocol):
     """What an entry point in `evtrain.exporters` has. Its name is that of the library's package."""

@@ -12,7 +12,7 @@ from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.values import dtype_name
 from evtrain.distributed.regions import Region
 from evtrain.errors import CheckpointError
-from evtrain.export.libraries import exporter
+from evtrain.export.libraries import BY_TRAINER, exporter
 from evtrain.export.target import MODEL, Plan, Target
 from evtrain.export.weights import Weights, model_weights
 
@@ -38,8 +38,7 @@ def _plan_of_version_1(config: str) -> Plan:
         if merge or any(k.startswith("base_model.") or ".base_layer." in k for k in weights):
             raise CheckpointError(
                 "A checkpoint of version 1 has no adapter's config, so it gives neither an adapter "
-                "nor a merged model. Build the model, and call trainer.load(checkpoint, "
-                "weights_only=True) and trainer.export(folder)."
+                f"nor a merged model. {BY_TRAINER}"
             )
         (folder / "config.json").write_bytes(config.encode())
         return {MODEL: weights}
@@ -56,7 +55,7 @@ def _weights(reader: Reader, trained: bool) -> Weights:
         keys |= {name: f"{state['weights']['key']}/{name}" for name in names}
         statistics = reader.decode(state.get("buffers", {}))
         buffers |= {key: value.to(buffers[key].dtype) for key, value in statistics.items()}
-    moves = dict(_moves_for_evaluation(reader)) if reader.manifest["version"] > 1 else {}
+    moves = dict(_moves_for_evaluation(reader)) if "schedule_free" in common else {}
 
     def read(name: str) -> Tensor:
         size = math.prod(common["shapes"][name])
@@ -81,18 +80,23 @@ def _averages(common: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _moves_for_evaluation(reader: Reader) -> Iterator[tuple[str, tuple[str, float]]]:
     """What a schedule-free optimizer's `eval()` does: move a weight part of the way to a state."""
+    common = reader.common
     stored = {key for document in reader.documents for key in document["tensors"]}
-    extras = reader.documents[0]["optimizer_extras"]["each"]
-    for number, optimizer in enumerate(reader.common["optimizers"]):
-        # A wrapper has its mode and its momentum as attributes.
-        attributes = reader.decode(extras[number]["attributes"])
+    for number, optimizer in enumerate(common["optimizers"]):
         for names, group in zip(optimizer["members"], optimizer["groups"], strict=True):
-            group = reader.decode(group)
-            settings = attributes if "train_mode" in attributes else group
-            for name in names if settings.get("train_mode") else ():
+            # A wrapper has its mode and its momentum as attributes, not in its groups.
+            settings = reader.decode(common["schedule_free"][number] or group)
+            if not settings.get("train_mode"):
+                continue
+            if not reader.documents[0]["optimizer_extras"]["each"][number]["is_usual"]:
+                raise CheckpointError(
+                    f"Only {optimizer['class']} itself can work its evaluation weights out from "
+                    f"its state. {BY_TRAINER}"
+                )
+            for name in names:
                 key = f"optimizer/{number}/{name}"
+                momentum = settings["betas"][0] if "betas" in settings else settings.get("momentum")
                 if f"{key}/x" in stored:
                     yield name, (f"{key}/x", 1.0)
-                elif f"{key}/z" in stored:
-                    momentum = settings["betas"][0] if "betas" in settings else settings["momentum"]
+                elif f"{key}/z" in stored and momentum:
                     yield name, (f"{key}/z", 1 - 1 / momentum)

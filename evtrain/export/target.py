@@ -133,6 +133,7 @@ class Target:
         except BaseException:
             for name, source, target in reversed(done):
                 _move(name, target, source)
+            self._old.remove_if_empty()
             raise
 
 
@@ -169,11 +170,18 @@ def _make_room(folder: Folder, name: str) -> None:
 
 def _move(name: str, source: Folder, target: Folder) -> None:
     _make_room(target, name)
-    source.system.mv(source.path(name), target.path(name))
+    if source.is_local:
+        source.system.mv(source.path(name), target.path(name))
+    else:  # there, `mv` and `rm` take a path with brackets for a pattern
+        source.system.cp_file(source.path(name), target.path(name))
+        source.remove(name)
 
 
 def _remove(folder: Folder) -> None:
     """Failing to tidy up must not hide the outcome. The next export tries again."""
     with suppress(OSError):
         folder.system.invalidate_cache()
-        folder.system.rm(folder.path(), recursive=True)
+        for path in folder.system.find(folder.path()):
+            folder.system.rm_file(path)
+        if folder.is_local:
+            shutil.rmtree(folder.path())

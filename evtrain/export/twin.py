@@ -14,9 +14,14 @@ def own_class(module: nn.Module) -> type:
     return next(c for c in type(module).__mro__ if not c.__module__.startswith("torch.distributed"))
 
 
-def make_twin(model: nn.Module, value: Callable[[Tensor], Tensor]) -> Any:
+def make_twin(
+    model: nn.Module,
+    value: Callable[[Tensor], Tensor],
+    inside: Callable[[nn.Module], nn.Module | None] = wrapped_child,
+) -> Any:
     """A copy with `value(parameter)` for each parameter, and none of a backend's hooks or wrappers.
 
+    `inside(module)` gives what a wrapper wraps, and None for any other module.
     `deepcopy` would copy the weights, and follow the hooks into the backend.
     """
     copies: dict[int, Any] = {}
@@ -29,13 +34,18 @@ def make_twin(model: nn.Module, value: Callable[[Tensor], Tensor]) -> Any:
     def parameter(original: Tensor) -> nn.Parameter:
         return nn.Parameter(value(original), requires_grad=False)
 
-    def attribute(original: Any) -> Any:
-        if hasattr(type(original), "to_json_string"):  # saving writes in a model's configs
-            return once(copy.deepcopy, original)
-        return once(copy.copy, original) if type(original) in (list, dict, set) else original
+    def config(item: Any) -> Any:
+        """Saving writes in a model's configs, so they are copied."""
+        is_config = hasattr(type(item), "save_pretrained") and hasattr(type(item), "to_dict")
+        return once(copy.deepcopy, item) if is_config else item
+
+    def attribute(item: Any) -> Any:
+        if type(item) is dict:
+            return once(lambda _: {key: config(each) for key, each in item.items()}, item)
+        return once(copy.copy, item) if type(item) in (list, set) else config(item)
 
     def module(original: nn.Module) -> Any:
-        if (inner := wrapped_child(original)) is not None:
+        if (inner := inside(original)) is not None:
             return once(module, inner)
         kind: Any = own_class(original)
         twin = object.__new__(kind)

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from evtrain.checkpoint.values import ByShard
 from evtrain.errors import CheckpointError, ConfigError
 from evtrain.export.libraries import exporter, library_of
-from evtrain.export.target import Target
+from evtrain.export.target import Plan, Target
 from evtrain.export.twin import make_twin
 from evtrain.export.weights import model_weights
 from evtrain.loop.job import Job
@@ -19,6 +19,7 @@ from evtrain.loop.modes import OptimizerModes
 from evtrain.loop.persistence import stateful_packs
 from evtrain.parallel.layout import Layout
 from evtrain.parallel.sharded import ShardedLayout
+from evtrain.torch_internals import wrapped_child
 
 
 def export(
@@ -85,14 +86,21 @@ def _state(trainer: Job, trained: bool) -> tuple[dict[str, Any], Callable[[str],
     return outline, gather
 
 
-def _plan(layout: Layout) -> Any:
+def _plan(layout: Layout) -> Plan | None:
     if (library := library_of(layout.model)) is None:
         return None
     names = {id(layout.parameters[name]): name for name in layout.names}
+    parts = {part for name in layout.parameters for part in name.split(".")}
 
     def outline(parameter: Tensor) -> Tensor:
         shape = layout.shape(names[id(parameter)]) if id(parameter) in names else parameter.shape
         return torch.empty(shape, dtype=parameter.dtype, device="meta")
 
+    def inside(module: nn.Module) -> nn.Module | None:
+        """The layout's names leave out the child of a backend's wrapper."""
+        unnamed = (child for name, child in module.named_children() if name not in parts)
+        holder = next((child for child in unnamed if any(True for _ in child.parameters())), None)
+        return wrapped_child(module) if holder is None else holder
+
     with layout.unwrapped():
-        return partial(exporter(library).from_twin, make_twin(layout.model, outline))
+        return partial(exporter(library).from_twin, make_twin(layout.model, outline, inside))

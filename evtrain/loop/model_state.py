@@ -28,7 +28,18 @@ class ModelState:
     def state_dict(self) -> dict[str, Any]:
         layout = self._layout
         weights = ByShard({name: shard.weight for name, shard in layout.shards().items()})
-        return {"model": weights, **self.outline(), "library": libraries.describe(layout)}
+        return {
+            "model": weights,
+            **self.outline(),
+            # For an export: how to build the model, and how to find its evaluation weights.
+            "library": libraries.describe(layout),
+            "schedule_free": [
+                {"train_mode": each.train_mode, "momentum": getattr(each, "momentum", None)}
+                if hasattr(each, "train_mode")
+                else None
+                for each in layout.optimizers
+            ],
+        }
 
     def outline(self) -> dict[str, Any]:
         """The model's state, apart from the values of its parameters."""

@@ -1,6 +1,5 @@
 """Tiny models of real families, and what the tests of export do with them."""
 
-import copy
 import json
 
 import peft
@@ -118,8 +117,7 @@ def trained(backend, model, family="llama", **options):
 
 
 def holding(model, trainer):
-    """A plain copy of the model, with the trainer's weights."""
-    model = copy.deepcopy(model)
+    """The plain model, with the trainer's weights."""
     model.load_state_dict(trainer.full_state_dict())
     return model.eval()
 

@@ -1,11 +1,11 @@
 """Load, train, export and load again, against what the libraries themselves save."""
 
-import copy
-
 import peft
 import pytest
 import torch
+import transformers as tf
 
+from evtrain_plugins import Pretrained
 from tests.export.families import (
     FAMILIES,
     assert_same_files,
@@ -30,10 +30,16 @@ CASES = [pytest.param(1, "ddp", family, id=f"{family}-plain") for family in FAMI
 every_family = pytest.mark.parametrize(("world_size", "backend", "family"), CASES)
 
 
+def on_meta(kind, folder, adapter=None):
+    with torch.device("meta"):
+        model = kind(tf.AutoConfig.from_pretrained(folder))
+        return model if adapter is None else peft.get_peft_model(model, adapter)
+
+
 @every_family
 def test_a_whole_model_is_what_save_pretrained_writes(backend, family, tmp_path):
     kind = on_disk(family, base := tmp_path / "base")
-    trainer = trained(backend, kind.from_pretrained(base), family)
+    trainer = trained(backend, on_meta(kind, base), family, packs=[Pretrained(base)])
     expected = holding(kind.from_pretrained(base), trainer)
     folder = export_both_ways(trainer, tmp_path)
     if trainer.world.rank == 0:
@@ -46,9 +52,10 @@ def test_a_whole_model_is_what_save_pretrained_writes(backend, family, tmp_path)
 @every_family
 def test_lora_gives_pefts_adapter_and_pefts_merge(backend, family, tmp_path):
     kind = on_disk(family, base := tmp_path / "base")
-    model = peft.get_peft_model(kind.from_pretrained(base), lora(family))
-    trainer = trained(backend, copy.deepcopy(model), family)
-    expected, before = holding(model, trainer), trainer.full_state_dict()
+    model = on_meta(kind, base, lora(family))
+    trainer = trained(backend, model, family, packs=[Pretrained(base)])
+    expected = holding(peft.get_peft_model(kind.from_pretrained(base), lora(family)), trainer)
+    before = trainer.full_state_dict()
     adapter, merged = (export_both_ways(trainer, tmp_path, merge) for merge in (False, True))
     torch.testing.assert_close(trainer.full_state_dict(), before, atol=0, rtol=0)
 

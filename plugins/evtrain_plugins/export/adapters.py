@@ -11,8 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from evtrain import CheckpointError
-from evtrain.toolkit import Lazy, Weights, make_twin
-from evtrain_plugins.export.models import BY_TRAINER
+from evtrain.toolkit import BY_TRAINER, Lazy, Weights, make_twin
 
 # Initialising would read weights, data or a tokenizer, and a Megatron config names a module to
 # import. None of them changes what is saved.
@@ -82,6 +81,9 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     # A tensor of its own for each key, so that those which peft picks can be told apart.
     state = {k: lazy.read() if lazy in computed else lazy.meta() for k, lazy in weights.items()}
     picked = {tensor: weights[key] for key, tensor in state.items()}
+    # For the configs and the model card. The files of weights that it writes are replaced.
+    empty = {key: torch.empty(0) if each.is_meta else each for key, each in state.items()}
+    twin.save_pretrained(str(folder), state_dict=empty, save_embedding_layers=False)
     files: dict[str, Weights] = {}
     for name in twin.peft_config:
         entries = peft.get_peft_model_state_dict(twin, dict(state), name)
@@ -96,9 +98,6 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
                 f"{key} is being trained, and peft would leave it out of the adapter. Export with "
                 "merge, or name its module in modules_to_save."
             )
-    # For the configs and the model card. The files of weights that it writes are replaced.
-    empty = {key: torch.empty(0) if each.is_meta else each for key, each in state.items()}
-    twin.save_pretrained(str(folder), state_dict=empty, save_embedding_layers=False)
     return files
 
 

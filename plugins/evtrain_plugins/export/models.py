@@ -21,13 +21,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from evtrain import CheckpointError
-from evtrain.toolkit import Weights, computed_together, own_class
+from evtrain.toolkit import BY_TRAINER, Weights, computed_together, own_class
 
 FILE = "model.safetensors"
-BY_TRAINER = (
-    "Build the model in a script, and call trainer.load(checkpoint, weights_only=True) and "
-    "trainer.export(folder)."
-)
 
 
 def describe(model: Any) -> dict[str, Any]:

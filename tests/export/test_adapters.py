@@ -1,0 +1,181 @@
+"""peft's options, and the models whose classes the command cannot build."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+from evtrain import CheckpointError
+from evtrain.cli import main
+from tests.export.families import (
+    assert_same_files,
+    assert_same_logits,
+    export_both_ways,
+    holding,
+    lora,
+    on_disk,
+    reloaded,
+    trained,
+)
+from tests.helpers import Net, assert_same, dataset, loader, mse, quiet
+from tests.sharding.backends import each_on_ranks, under
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+BOTH_ENDS = ["embed_tokens", "lm_head"]
+# peft's own merge of these changes both of two tied layers, and so gives another model.
+ON_ONE_TIED_LAYER = {
+    "embedding": ("llama", lora("llama", target_modules=["embed_tokens", "q_proj"])),
+    "head": ("llama", lora("llama", target_modules=["lm_head"])),
+    "both ends": ("llama", lora("llama", target_modules=BOTH_ENDS)),
+    "t5 head": ("t5", lora("t5", target_modules=["lm_head"])),
+    "bert head": ("bert", lora("bert", target_modules=["decoder"])),
+    "tied adapters": ("llama", lora("llama", target_modules=BOTH_ENDS, ensure_weight_tying=True)),
+}
+MERGING = {
+    "dora": ("llama", lora("llama", use_dora=True)),
+    "dora on Conv1D": ("gpt2", lora("gpt2", use_dora=True)),
+    "rslora": ("llama", lora("llama", use_rslora=True, rank_pattern={"q_proj": 4})),
+    "biases": ("bert", lora("bert", bias="all", lora_bias=True)),
+    "pissa": ("neox", lora("neox", init_lora_weights="pissa")),
+    "untied embedding": ("neox", lora("neox", target_modules=["embed_in"])),
+    "modules to save": ("llama", lora("llama", modules_to_save=["lm_head", "norm"])),
+    "tied modules to save": (
+        "llama",
+        lora("llama", modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    ),
+    "tokens": ("llama", lora("llama", trainable_token_indices=[4, 5, 6])),
+    "ia3": ("llama", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])),
+    "lokr": ("llama", peft.LoKrConfig(target_modules=["v_proj"])),
+    "norms": ("llama", peft.LNTuningConfig(target_modules=["norm"])),
+}
+PROMPTS = {
+    "prompt": ("llama", peft.PromptTuningConfig(**PROMPT)),
+    "prefix": ("llama", peft.PrefixTuningConfig(**PROMPT, prefix_projection=True)),
+    "p-tuning": ("llama", peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=8)),
+}
+CASES = ON_ONE_TIED_LAYER | MERGING | PROMPTS
+
+
+def check(case, backend, folder):
+    family, config = CASES[case]
+    kind = on_disk(family, folder / "base")
+
+    def build():
+        return peft.get_peft_model(kind.from_pretrained(folder / "base"), copy.deepcopy(config))
+
+    trainer = trained(backend, build(), family)
+    expected, adapter = holding(build(), trainer), export_both_ways(trainer, folder)
+    if trainer.world.rank == 0:
+        expected.save_pretrained(folder / "adapter")
+        assert_same_files(adapter, folder / "adapter")
+    if case in PROMPTS:
+        with pytest.raises(CheckpointError, match="cannot merge"):
+            trainer.export(folder / "merged", merge=True)
+        return
+    merged = export_both_ways(trainer, folder, merge=True)
+    assert_same_logits(reloaded(kind, merged), expected, family)
+    if case in MERGING and trainer.world.rank == 0:
+        expected.merge_and_unload().save_pretrained(folder / "merged")
+        assert_same_files(merged, folder / "merged")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_adapter_is_pefts_and_the_merged_model_computes_the_same(case, tmp_path):
+    check(case, "ddp", tmp_path)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("backend", "case"), [("fsdp", "modules to save"), ("fsdp", "prefix"), ("zero3", "embedding")]
+)
+def test_the_same_from_shards(backend, case, tmp_path):
+    check(case, backend, tmp_path)
+
+
+def test_resized_embeddings_and_several_adapters_are_saved(tmp_path):
+    kind = on_disk("llama", tmp_path / "base")
+    (base := kind.from_pretrained(tmp_path / "base")).resize_token_embeddings(40)
+    model = peft.get_peft_model(base, lora("llama", init_lora_weights=False))
+    model.add_adapter("other", lora("llama", r=3, target_modules=["v_proj"]))
+    model.set_adapter("other")
+    trainer = trained("ddp", model)
+    adapter, merged = (export_both_ways(trainer, tmp_path, merge) for merge in (False, True))
+    # Only from its second save on does peft know the base of an added adapter.
+    assert model.peft_config["other"].base_model_name_or_path is None
+    for _ in range(2):
+        model.save_pretrained(tmp_path / "expected")
+    assert_same_files(adapter, tmp_path / "expected")
+    saved = load_file(adapter / "other/adapter_model.safetensors")
+    assert len(saved["base_model.model.model.embed_tokens.weight"]) == 40
+    assert_same_logits(reloaded(kind, merged), model)
+
+
+def test_an_adapter_that_is_merged_already_is_not_merged_twice(tmp_path):
+    kind = on_disk("llama", tmp_path / "base")
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"))
+    trainer = trained("ddp", model)
+    model.merge_adapter()
+    assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, merge=True)), model)
+
+
+def test_an_adapter_that_transformers_has_added(tmp_path):
+    kind = on_disk("llama", tmp_path / "base")
+    (model := kind.from_pretrained(tmp_path / "base")).add_adapter(lora("llama"))
+    trainer = trained("ddp", model)
+    for merge in (False, True):
+        assert_same_logits(kind.from_pretrained(export_both_ways(trainer, tmp_path, merge)), model)
+
+
+def test_a_trained_weight_is_not_left_out_of_an_adapter(tmp_path):
+    kind = on_disk("llama", tmp_path / "base")
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"))
+    model.get_base_model().model.norm.requires_grad_()
+    trainer = trained("ddp", model)
+    with pytest.raises(CheckpointError, match=r"norm.weight is being trained.*modules_to_save"):
+        trainer.export(tmp_path / "adapter")
+    assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, merge=True)), model)
+
+
+@each_on_ranks(["fairscale-fsdp"], plain=True)
+def test_lora_on_a_plain_module(backend, tmp_path):
+    def build():
+        return peft.get_peft_model(Net(), peft.LoraConfig(r=2, target_modules=["inner", "mix"]))
+
+    def optimizer(model):
+        return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.03)
+
+    (trainer := under(backend, build(), optimizer=optimizer)).fit(loader(12))
+    expected, batch = holding(build(), trainer), dataset(5)[:]
+    trainer.export(tmp_path / "adapter")
+    trainer.export(tmp_path / "merged", merge=True)
+    adapted = peft.PeftModel.from_pretrained(Net(), tmp_path / "adapter")
+    torch.testing.assert_close(mse(adapted, batch), mse(expected, batch))
+    merged = Net()
+    merged.unmix.weight = torch.nn.Parameter(merged.unmix.weight.clone())
+    merged.load_state_dict(load_file(tmp_path / "merged/model.safetensors"))
+    torch.testing.assert_close(mse(merged, batch), mse(expected, batch))
+
+
+class Own(tf.LlamaForCausalLM):
+    """As remote code is, it is no class of transformers'."""
+
+
+def test_the_command_builds_no_class_from_outside_transformers(tmp_path, capsys):
+    on_disk("llama", tmp_path / "base")
+    trainer = trained("ddp", Own.from_pretrained(tmp_path / "base"))
+    trainer.save(tmp_path / "whole")
+    assert main(["checkpoint", "export", str(tmp_path / "whole"), str(tmp_path / "a")]) == 0
+    assert_same(model := reloaded(Own, tmp_path / "a"), trainer, tolerance=0)
+    assert (model.config.architectures, model.generation_config.num_beams) == (["Own"], 3)
+
+    trainer = quiet(peft.get_peft_model(model, lora("llama")))
+    trainer.save(tmp_path / "lora")
+    assert main(["checkpoint", "export", str(tmp_path / "lora"), str(tmp_path / "b")]) == 2
+    assert "needs the code of Own" in capsys.readouterr().err
+    assert not (tmp_path / "b").exists()
+    trainer.export(tmp_path / "b")
+    assert (tmp_path / "b/adapter_model.safetensors").exists()
