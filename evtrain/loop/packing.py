@@ -8,7 +8,9 @@ from torch import nn
 
 from evtrain.torch_internals import has_pre_hook
 
-_ARGUMENTS = {"use_cache", "position_ids", "past_key_values"}
+_ARGUMENTS = {"use_cache", "position_ids"}
+# With any of these, the call has said what it wants. The cache's name differs between releases.
+_EXPLICIT = ("use_cache", "cache", "past_key_values", "attention_mask")
 
 
 def keep_sequences_apart(model: nn.Module) -> None:
@@ -22,9 +24,7 @@ def keep_sequences_apart(model: nn.Module) -> None:
 
 def _without_cache(module: nn.Module, args: Any, options: dict[str, Any]) -> Any:
     positions = options.get("position_ids")
-    if positions is None or any(
-        options.get(name) is not None for name in ("use_cache", "past_key_values", "attention_mask")
-    ):
+    if positions is None or any(options.get(name) is not None for name in _EXPLICIT):
         return None
     # Training has no use for a cache, so only other calls pay for a look at the positions.
     if torch.is_grad_enabled() or (positions.diff() != 1).any():
