@@ -36,7 +36,14 @@ def run_page(page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.hub] * ("HuggingFaceTB" in code_of(page))
+        )
+        for page in PAGES
+        if code_of(page)
+    ],
 )
 def test_a_pages_code_runs(page, tmp_path):
     on_ranks(1, run_page, page=page, folder=tmp_path)
