@@ -5,7 +5,8 @@ public counterpart. tests/test_torch_internals.py pins them on the oldest and th
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -240,3 +241,14 @@ def wrapped_child(module: nn.Module) -> nn.Module | None:
     """The module inside what `torch.compile` or `checkpoint_wrapper` has returned."""
     children = module._modules
     return children.get(COMPILED_CHILD, children.get("_checkpoint_wrapped_module"))
+
+
+@contextmanager
+def without_weak_references(module: nn.Module) -> Iterator[None]:
+    """A recurrent layer refers weakly to its weights, and `swap_tensors` refuses such a tensor."""
+    if not isinstance(module, nn.RNNBase):
+        yield
+        return
+    module._flat_weight_refs = []
+    yield
+    module._init_flat_weights()

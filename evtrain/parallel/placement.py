@@ -1,7 +1,9 @@
 """Bringing a model onto the device one block at a time, from the CPU or the meta device."""
 
+import ctypes
 import inspect
 import math
+import platform
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -61,9 +63,16 @@ def place(
         bring(list(_unplaced(unit, done)))
         if blocks:
             yield unit
+            _return_freed_memory()
     if not blocks:
         model.to(trainer.device)  # for modules that move other tensors in their own `_apply`
     yield model
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a whole block took once a shard lies above it, up to the model's size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
@@ -80,7 +89,7 @@ def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
             break
     # peft's layers have the names of torch's, and pass on their base's weight.
     for ancestor in () if _is_lora(module) else above:
-        if hasattr(ancestor, "_init_weights"):
+        if hasattr(type(ancestor), "_init_weights"):  # not what a wrapper passes on
             ancestor._init_weights(module)
             break
     for (key, layer), count in zip(adapted, writes, strict=True):
@@ -150,7 +159,8 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
                 real = nn.Parameter(real, tensor.requires_grad)
             vars(real).update(vars(tensor))
             # The same object, so that ties and the optimizer's references hold.
-            torch.utils.swap_tensors(tensor, real)
+            with torch_internals.without_weak_references(module):
+                torch.utils.swap_tensors(tensor, real)
     if any(tensor.device != device for tensor in _own_tensors(module).values()):
         torch_internals.convert_own_tensors(module, lambda tensor: tensor.to(device))
 

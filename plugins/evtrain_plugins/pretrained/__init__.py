@@ -29,6 +29,7 @@ class Pretrained(Pack):
     - `fresh`: modules to initialise anew, such as a new head. All else must be stored.
     - `unused`: stored tensors, or their modules, to leave out on purpose.
     - `adapter`: a saved peft adapter, to load on top.
+    - `new_tokens`: the model's vocabulary is larger. New tokens start at the mean of the old.
     - `prefix`: what stands before the keys, if a checkpoint holds several models.
     - `variant`, `key_mapping`, `revision`, `subfolder`, `cache_dir`, `token`, `force_download`,
       `local_files_only` and `proxies` are those of `from_pretrained`.
@@ -42,6 +43,7 @@ class Pretrained(Pack):
         fresh: str | Sequence[str] = (),
         unused: str | Sequence[str] = (),
         adapter: str | os.PathLike[str] | None = None,
+        new_tokens: bool = False,
         prefix: str | None = None,
         variant: str | None = None,
         key_mapping: dict[str, str] | None = None,
@@ -53,14 +55,16 @@ class Pretrained(Pack):
         self._path, self._module, self._adapter, self._variant = path, module, adapter, variant
         self._fresh = [fresh] if isinstance(fresh, str) else list(fresh)
         self._unused = [unused] if isinstance(unused, str) else list(unused)
-        self._prefix, self._key_mapping = prefix, key_mapping
+        self._prefix, self._key_mapping, self._new_tokens = prefix, key_mapping, new_tokens
+        # By model, since a teacher may be given the same pack.
+        self._fillers: dict[nn.Module, _Filler] = {}
         self._hub = library.HUB_OPTIONS | {key: v for key, v in hub.items() if v is not None}
 
     def setup(self, trainer: Trainer) -> None:
         model = trainer.model
         holder = self._part_of(model)
-        self._root = adapters.base_model(holder)
-        if self._root in _filled:
+        root = adapters.base_model(holder)
+        if root in _filled:
             raise ConfigError(
                 "Pretrained has loaded this model before, and would undo any training since. "
                 "Leave it out to go on from the present weights, or build the model anew."
@@ -70,43 +74,15 @@ class Pretrained(Pack):
             sources = self._find(holder)
         except OSError as error:
             raise ConfigError(f"Cannot load {self._path}: {error}") from error
-        changes.untie(self._root, sources, lambda: getattr(trainer, "optimizers", ()))
+        adapters.refuse_lost_weights(holder, {slot.module for slot in sources})
+        changes.untie(root, sources, trainer.optimizers)
         if changes.load_real(model, sources):
-            _filled.add(self._root)
-        # A tensor is initialised by only one of its names, which may be under a fresh module.
-        by_tensor = {id(slot.tensor): found for slot, found in sources.items()}
-        slots = slots_of(model)
-        self._sources = {name: by_tensor.get(id(slot.tensor)) for name, slot in slots.items()}
-        layers = {slot: layer for layer in model.modules() for slot in _adapter_slots(layer)}
-        self._layer_of = {name: layers[slot] for name, slot in slots.items() if slot in layers}
+            _filled.add(root)
+        self._fillers[model] = _Filler(model, root, sources)
 
     @wrap("initialize", fillers=True)
     def load(self, event: InitializeEvent, proceed: Callable[[], Any]) -> None:
-        module, name = event.module, own_name(f"{event.name}.")[:-1]
-        tensors = {own_name(key): tensor for key, tensor in event.tensors.items()}
-        if strangers := [key for key in tensors if key not in self._sources]:
-            raise ConfigError(
-                f"{strangers[0]} was added or renamed after Pretrained looked at the model, so it "
-                "would not be loaded. Change the model before you build the trainer."
-            )
-        sources = {key: found for key in tensors if (found := self._sources[key])}
-        others = [key for key in tensors if key not in sources]
-        layers = {self._layer_of.get(key) for key in others}
-        # An adapter is complete once its own layer has been initialised.
-        must_initialize = bool(layers - (set(module.modules()) - {module}))
-        before = {key: version(tensors[key]) for key in sources}
-        if must_initialize:
-            proceed()
-        # A parent may write over its children, and through `.data` that leaves no trace.
-        is_unsafe = must_initialize and not adapters.is_tuner_layer(module)
-        for key, found in sources.items():
-            is_own = key.rpartition(".")[0] == name
-            if is_own or is_unsafe or version(tensors[key]) != before[key]:
-                tensors[key].copy_(found.read())
-                _filled.add(self._root)
-        if must_initialize and sources:
-            for layer in filter(layers.__contains__, module.modules()):
-                adapters.derive(layer)
+        self._fillers[event.model].fill(event, proceed)
 
     def _part_of(self, model: nn.Module) -> nn.Module:
         if isinstance(self._module, nn.Module):
@@ -120,7 +96,8 @@ class Pretrained(Pack):
         return adapters.uncompiled(named[self._module])
 
     def _find(self, holder: nn.Module) -> dict[Slot, Stored]:
-        root, given = self._root, Source.of(self._path, self._variant, self._hub)
+        root = adapters.base_model(holder)
+        given = Source.of(self._path, self._variant, self._hub)
         base, adapter = given.base(), given if given.file("adapter_config.json") else None
         if self._adapter is not None:
             adapter = given.beside(self._adapter)
@@ -131,12 +108,53 @@ class Pretrained(Pack):
         matching = Matching(root, self._key_mapping)
         prefix = "" if is_repository and self._prefix is None else self._prefix
         stored = matching.convert(stored, prefix, base.name)
+        if self._new_tokens:
+            stored = matching.with_new_tokens(stored)
         sources = matching.assign(stored, adapted, self._fresh, self._unused, base.name)
         if library.is_transformers_model(root):
             changes.keep_in_float32(root, matching.plain_names)
         if is_repository:
             library.load_generation_config(root, base.name, base.options)
         return sources
+
+
+class _Filler:
+    """Writes stored tensors into a model's modules, as each is given memory."""
+
+    def __init__(self, model: nn.Module, root: nn.Module, sources: dict[Slot, Stored]) -> None:
+        self._root, slots = root, slots_of(model)
+        # A tied tensor is initialised by only one of its names, which may be in a fresh module.
+        by_tensor = {id(slot.tensor): found for slot, found in sources.items()}
+        self._sources = {name: by_tensor.get(id(slot.tensor)) for name, slot in slots.items()}
+        layers = {slot: layer for layer in root.modules() for slot in _adapter_slots(layer)}
+        self._layer_of = {name: layers[slot] for name, slot in slots.items() if slot in layers}
+
+    def fill(self, event: InitializeEvent, initialize: Callable[[], Any]) -> None:
+        module, name = event.module, own_name(f"{event.name}.")[:-1]
+        tensors = {own_name(key): tensor for key, tensor in event.tensors.items()}
+        if strangers := [key for key in tensors if key not in self._sources]:
+            raise ConfigError(
+                f"{strangers[0]} was added or renamed after Pretrained looked at the model, so it "
+                "would not be loaded. Change the model before you build the trainer."
+            )
+        sources = {key: found for key in tensors if (found := self._sources[key])}
+        # For each tensor that is not stored: its adapter's layer, or None if it is no adapter's.
+        layers = {self._layer_of.get(key) for key in tensors if key not in sources}
+        # An adapter is complete once its own layer has been initialised.
+        must_initialize = bool(layers - (set(module.modules()) - {module}))
+        before = {key: version(tensors[key]) for key in sources}
+        if must_initialize:
+            initialize()
+        # A parent may write over its children, and through `.data` that leaves no trace.
+        is_unsafe = must_initialize and not adapters.is_tuner_layer(module)
+        for key, found in sources.items():
+            is_own = key.rpartition(".")[0] == name
+            if is_own or is_unsafe or version(tensors[key]) != before[key]:
+                tensors[key].copy_(found.read())
+                _filled.add(self._root)
+        if must_initialize:
+            for layer in filter(layers.__contains__, module.modules()):
+                adapters.derive(layer, {tensors[key] for key in sources})
 
 
 def _saved_adapter(model: nn.Module, source: Source) -> dict[Slot, Stored]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from evtrain import ConfigError
 from evtrain.errors import printable
-from evtrain.torch_internals import COMPILED_CHILD, is_persistent
+from evtrain.torch_internals import COMPILED_CHILD, is_persistent, version
 from evtrain_plugins.pretrained.files import Stored
 
 # The methods whose first values do not depend on the base's weights, or are mended by `derive`.
@@ -130,6 +130,28 @@ def _unsupported(config: Any) -> Iterator[str]:
             yield f"{field}={getattr(config, field)!r}"
 
 
+def refuse_lost_weights(model: nn.Module, stored: set[nn.Module]) -> None:
+    """`PeftModel.from_pretrained` copies into meta tensors, which only count the write."""
+    for adapter, config in configs_of(model).items():
+        layers = (getattr(layer, "lora_B", {}) for layer in filter(is_tuner_layer, model.modules()))
+        ups = [each[adapter] for each in layers if adapter in each and each[adapter] not in stored]
+        counts = {version(up.weight) for up in ups if up.weight.is_meta}
+        if len(counts) != 1:
+            continue
+        from peft import LoraConfig, inject_adapter_in_model
+
+        alike = LoraConfig(target_modules=["0"], init_lora_weights=config.init_lora_weights)
+        with torch.device("meta"):
+            probe = inject_adapter_in_model(alike, nn.Sequential(nn.Linear(1, 1)))
+        usual = version(probe.get_parameter("0.lora_B.default.weight"))
+        # One that was moved to the meta device began to count from zero.
+        if counts <= {1, usual + 1} - {usual}:
+            raise ConfigError(
+                f"Weights were loaded into the adapter {adapter!r} on the meta device, where they "
+                "are lost. Name its folder in Pretrained(base, adapter=folder)."
+            )
+
+
 def configs_of(model: nn.Module) -> dict[str, Any]:
     held = (vars(module).get("peft_config", {}) for module in model.modules())
     return {adapter: config for configs in held for adapter, config in configs.items()}
@@ -140,10 +162,20 @@ def reset_lora(layer: Any, configs: dict[str, Any]) -> None:
         layer.reset_lora_parameters(adapter, configs[adapter].init_lora_weights)
 
 
-def derive(layer: Any) -> None:
+def is_untrained(layer: Any) -> bool:
+    """Whether the adapter has no effect yet. One that was loaded or trained must stay as it is."""
+    if "token_indices" in vars(layer):
+        rows = layer.trainable_tokens_original
+        return all(torch.equal(rows[key], layer.trainable_tokens_delta[key]) for key in rows)
+    zero = ("lora_B.", "lora_embedding_A.")
+    return not any(p.any() for name, p in layer.named_parameters() if name.startswith(zero))
+
+
+def derive(layer: Any, loaded: set[Tensor]) -> None:
     """Compute again what peft takes from a layer's weights: DoRA's norms, and trained tokens."""
     for adapter, magnitude in getattr(layer, "lora_magnitude_vector", {}).items():
-        kept = magnitude.weight
+        if (kept := magnitude.weight) in loaded:
+            continue
         if adapter in layer.lora_embedding_A:
             down, up = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
         else:
@@ -153,10 +185,13 @@ def derive(layer: Any) -> None:
         # peft has made a new parameter, and the optimizer holds the old one.
         kept.copy_(magnitude.weight)
         magnitude.weight = kept
+        for weight in (base.weight, down, up):
+            weight.mul_(1)  # a handler's write is final, so no initialiser is repeated over them
     for adapter, rows in vars(layer).get("token_indices", {}).items():
         if adapter in layer.trainable_tokens_original:  # or they belong to a tied layer
             for holder in (layer.trainable_tokens_delta, layer.trainable_tokens_original):
-                holder[adapter].copy_(layer.get_base_layer().weight[rows])
+                if holder[adapter] not in loaded:
+                    holder[adapter].copy_(layer.get_base_layer().weight[rows])
 
 
 def base_of(config_file: Path) -> str | None:
@@ -168,8 +203,8 @@ def saved_adapter(
 ) -> dict[int, Stored]:
     """What a saved adapter has for the model's active one, by the id of the model's tensor."""
     remedy = (
-        "Wrap the model with get_peft_model(model, config), where config is "
-        f"PeftConfig.from_pretrained({source!r}, inference_mode=False)."
+        f"Take PeftConfig.from_pretrained({source!r}), set its inference_mode to False, and "
+        "give it to get_peft_model."
     )
     if not getattr(model, "peft_config", None):
         raise ConfigError(f"{source} is an adapter, and the model has none. {remedy}")

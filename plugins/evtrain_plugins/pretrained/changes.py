@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,9 +16,7 @@ from evtrain_plugins.pretrained.files import Stored
 from evtrain_plugins.pretrained.matching import Slot
 
 
-def untie(
-    root: nn.Module, sources: dict[Slot, Stored], optimizers: Callable[[], Iterable[Optimizer]]
-) -> None:
+def untie(root: nn.Module, sources: dict[Slot, Stored], optimizers: Sequence[Optimizer]) -> None:
     """Tied weights that are stored with different values come apart, as in `from_pretrained`.
 
     Flan-T5 depends on that: its config ties the head to the embedding.
@@ -42,7 +40,7 @@ def _are_equal(one: Stored, other: Stored) -> bool:
     return one is other or torch.equal(one.read(), other.read())
 
 
-def _beside(tensor: Tensor, optimizers: Callable[[], Iterable[Optimizer]], key: str) -> Tensor:
+def _beside(tensor: Tensor, optimizers: Sequence[Optimizer], key: str) -> Tensor:
     """A new tensor like this one, which is trained as this one is."""
     if adapters.whole_shape(tensor) != tensor.shape:
         raise ConfigError(
@@ -52,7 +50,7 @@ def _beside(tensor: Tensor, optimizers: Callable[[], Iterable[Optimizer]], key: 
     if not isinstance(tensor, nn.Parameter):
         return torch.empty_like(tensor)
     new = nn.Parameter(torch.empty_like(tensor), tensor.requires_grad)
-    for group in (group for optimizer in optimizers() for group in optimizer.param_groups):
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if any(tensor is each for each in group["params"]):
             group["params"].append(new)
             group.get("param_names", []).append(f"untied {key}")
@@ -77,13 +75,15 @@ def load_real(model: nn.Module, sources: dict[Slot, Stored]) -> bool:
     configs = adapters.configs_of(model)
     for layer in filter(adapters.is_tuner_layer, model.modules()):
         base = set(layer.get_submodule("base_layer").parameters())
-        own = set(layer.parameters()) - base
-        if real.keys() & base and not real.keys() & own:
-            with _whole(list(layer.parameters())):
-                # In ZeRO-3's context peft initialised empty tensors, so lora_B is not zero.
-                if any(hasattr(tensor, "ds_shape") for tensor in own):
-                    adapters.reset_lora(layer, configs)
-                adapters.derive(layer)
+        own: set[Tensor] = {each for each in layer.parameters() if each not in base}
+        if not real.keys() & base:
+            continue
+        with _whole(list(layer.parameters())):
+            # In ZeRO-3's context peft initialised empty tensors, so lora_B is not zero.
+            if any(hasattr(tensor, "ds_shape") for tensor in own) and not real.keys() & own:
+                adapters.reset_lora(layer, configs)
+            is_new = adapters.is_untrained(layer)
+            adapters.derive(layer, real.keys() & own if is_new else own)
     return bool(real)
 
 

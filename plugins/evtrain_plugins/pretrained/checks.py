@@ -49,6 +49,9 @@ def require_fit(model: nn.Module, name: str, like: Tensor, found: Stored, source
         )
     if found.shape != shape:
         advice = _fresh_advice([name]) if _is_head(model, name, shape, found) else _OWN_CONFIG
+        is_grown = found.shape[1:] == shape[1:] and found.shape < shape
+        if is_grown and library.is_transformers_model(model) and _is_vocabulary(model, name):
+            advice += " If you have added tokens, pass new_tokens=True."
         raise ConfigError(
             f"{source} has no {name} of shape {list(shape)}: it has one of shape "
             f"{list(found.shape)}. {advice}"
@@ -57,15 +60,23 @@ def require_fit(model: nn.Module, name: str, like: Tensor, found: Stored, source
 
 def _is_head(model: Any, name: str, shape: tuple[int, ...], found: Stored) -> bool:
     """Whether this is the last layer, and differs only in its number of classes."""
+    last = [path for path, module in model.named_modules() if [*module.parameters(False)]][-1]
+    is_last = name.rpartition(".")[0] == last and not _is_vocabulary(model, name)
+    return (is_last or _is_for_task(model, name)) and shape[1:] == found.shape[1:]
+
+
+def _is_vocabulary(model: Any, name: str) -> bool:
     owner = dict(model.named_modules()).get(name.rpartition(".")[0])
-    last = [module for module in model.modules() if any(True for _ in module.parameters(False))][-1]
-    is_vocabulary = library.is_transformers_model(model) and owner is model.get_output_embeddings()
-    is_outside = library.is_transformers_model(model) and not _in_base(model, name)
-    return (owner is last or is_outside) and not is_vocabulary and shape[1:] == found.shape[1:]
+    head = model.get_output_embeddings() if library.is_transformers_model(model) else None
+    return isinstance(owner, nn.Embedding) or (owner is head and head is not None)
 
 
-def _in_base(model: Any, name: str) -> bool:
-    return model.base_model is model or name.startswith(f"{model.base_model_prefix}.")
+def _is_for_task(model: Any, name: str) -> bool:
+    """Whether it is in a transformers model's head, which a file for another task does not have."""
+    if not library.is_transformers_model(model) or _is_vocabulary(model, name):
+        return False
+    is_base = model.base_model is model or name.startswith(f"{model.base_model_prefix}.")
+    return not is_base or "pooler" in name.split(".")
 
 
 def _fresh_advice(names: list[str]) -> str:
@@ -88,10 +99,12 @@ def refuse_missing(
         advice = f"If they are the weights of one part, pass module={parts[0]!r}."
     elif any(_in_layer(model, name, repeated_only=True) for name in missing):
         advice = _OWN_CONFIG
-    elif is_library and not any(_in_base(model, name) for name in missing):
-        advice = _fresh_advice(missing)  # a head for another task
+    elif all(_is_for_task(model, name) for name in missing):
+        advice = _fresh_advice(missing)
     elif has_lookalike or 2 * len(missing) > len(state):
-        advice = "Give this model's weights, or say which keys are meant with prefix=."
+        advice = "Give this model's weights. If they have other names, pass key_mapping=."
+    elif any(_is_vocabulary(model, name) for name in missing):
+        advice = _OWN_CONFIG
     else:
         advice = _fresh_advice(missing)
     others = f" It has {_some(unused)}, for which the model has no place." if unused else ""

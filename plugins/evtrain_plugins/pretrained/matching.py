@@ -4,8 +4,10 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from evtrain import ConfigError
@@ -80,6 +82,20 @@ class Matching:
         conversion.remember_in(self._root)
         return converted
 
+    def with_new_tokens(self, stored: dict[str, Stored]) -> dict[str, Stored]:
+        """Each tensor that has fewer tokens than the model, filled up with their mean."""
+        model: Any = self._plain
+        if not hasattr(model, "get_input_embeddings"):
+            raise ConfigError("new_tokens is for a transformers model. Name one with module=.")
+        size, grown = model.get_input_embeddings().weight.shape[0], dict(stored)
+        for name in stored.keys() & self._wanted.keys():
+            found, shape = stored[name], adapters.whole_shape(self._wanted[name])
+            pairs = enumerate(zip(found.shape, shape, strict=False))
+            dims = [dim for dim, (old, new) in pairs if old != new]
+            if len(dims) == 1 and found.shape[dims[0]] < shape[dims[0]] == size:
+                grown[name] = Stored(shape, found.dtype, partial(_grown, found, dims[0], size))
+        return grown
+
     def assign(
         self,
         stored: dict[str, Stored],
@@ -147,6 +163,12 @@ class Matching:
                 warnings.warn(message, stacklevel=2)
 
 
+def _grown(found: Stored, dim: int, size: int) -> Tensor:
+    old = found.read()
+    mean = old.mean(dim, keepdim=True)
+    return torch.cat([old, mean.repeat_interleave(size - old.shape[dim], dim)], dim)
+
+
 def _is_stored(slot: Slot) -> bool:
     return isinstance(slot.tensor, nn.Parameter) or is_persistent(*slot)
 
@@ -159,14 +181,15 @@ def _find_prefix(
     keys: Iterable[str], wanted: dict[str, Tensor], rename: Callable[[str], str], source: str
 ) -> str:
     """What stands before the model's names, as "model." does in a Lightning checkpoint."""
-    matches: dict[str, set[str]] = defaultdict(set)
+    matches: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         for cut in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
             if (name := rename(key[cut:])) in wanted:
-                matches[key[:cut]].add(name)
+                matches[key[:cut]][name] = key
     most = max(map(len, matches.values()), default=0)
     best = sorted((prefix for prefix, names in matches.items() if len(names) == most), key=len)
-    if rivals := [prefix for prefix in best if not prefix.startswith(best[0])]:
+    # Two prefixes may lead to the same tensors, with and without the base model's own.
+    if rivals := [prefix for prefix in best if matches[prefix] != matches[best[0]]]:
         raise ConfigError(
             f"{source} holds this model under both {best[0]!r} and {rivals[0]!r}. Choose one "
             "with prefix=."
