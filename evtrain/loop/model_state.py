@@ -34,8 +34,8 @@ class ModelState:
             # For an export: how to build the model, and how to find its evaluation weights.
             "library": libraries.describe(layout),
             "schedule_free": [
-                {"train_mode": each.train_mode, "momentum": getattr(each, "momentum", None)}
-                if hasattr(each, "train_mode")
+                {key: vars(each).get(key) for key in ("train_mode", "momentum")}
+                if isinstance(vars(each).get("train_mode"), bool)
                 else None
                 for each in layout.optimizers
             ],

@@ -21,9 +21,9 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.cli import main
 from evtrain.export import target
 from evtrain_plugins import EMA, ActivationCheckpointing
-from tests.checkpoint.test_remote import endpoint, environment  # noqa: F401
 from tests.export.families import export_both_ways, on_disk, reloaded, trained
 from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
+from tests.s3 import serve
 from tests.sharding.backends import BACKENDS, each_on_ranks, under
 
 HERE = Path(__file__).parent
@@ -186,19 +186,14 @@ def test_a_failure_is_raised_on_every_rank_and_training_goes_on(tmp_path):
     assert_same(exported(tmp_path / "good"), trainer, tolerance=0)
 
 
-def test_a_bucket_takes_an_export_and_keeps_it_through_a_failed_one(
-    llama,
-    tmp_path,
-    monkeypatch,
-    endpoint,  # noqa: F811
-):
+def test_a_bucket_takes_an_export_and_keeps_it_through_a_failed_one(llama, tmp_path, monkeypatch):
     def download(name):
         (tmp_path / name).mkdir()
         for file in folder.listing():
             (tmp_path / name / file).write_bytes(folder.read(file))
         return reloaded(tf.LlamaForCausalLM, tmp_path / name)
 
-    with environment(endpoint):
+    with serve():
         folder = Folder(url := "s3://bucket/lr[0.1]")
         llama.export(url)
         monkeypatch.setattr(target, "SHARD_BYTES", 12000)
