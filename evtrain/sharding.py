@@ -3,23 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-from evtrain.bus import wrap
+from evtrain.bus import Bus, wrap
+from evtrain.data.batches import map_tensors
 from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
 from evtrain.parallel.drift import Drift
+from evtrain.parallel.frozen import FrozenShards
 from evtrain.parallel.gathered import DATA, Watched, may_be_edited
+from evtrain.parallel.gathering import GatheringLayout, gather_pieces
 from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
-from evtrain.parallel.placement import place
+from evtrain.parallel.placement import place, reset_module
 from evtrain.parallel.sharded import Objective, ShardedLayout
 from evtrain.trainer.packs import Pack
 
 __all__ = [
     "DATA",
     "Box",
+    "Bus",
     "Drift",
+    "FrozenShards",
+    "GatheringLayout",
     "Idle",
     "Objective",
     "Region",
@@ -29,12 +35,15 @@ __all__ = [
     "ShardingPack",
     "Watched",
     "find_blocks",
+    "gather_pieces",
+    "map_tensors",
     "may_be_edited",
     "on_meta",
     "own_name",
     "place",
     "require_divisible",
     "require_runnable",
+    "reset_module",
     "take_over",
 ]
 

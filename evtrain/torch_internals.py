@@ -7,7 +7,7 @@ public counterpart. tests/test_torch_internals.py pins them on the oldest and th
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.overrides import has_torch_function_unary
 from torch.utils import _python_dispatch
+
+T = TypeVar("T", bound=Tensor)
 
 # Names that only buy speed.
 
@@ -252,3 +254,25 @@ def without_weak_references(module: nn.Module) -> Iterator[None]:
     module._flat_weight_refs = []
     yield
     module._init_flat_weights()
+
+
+def parameter_without_memory(kind: type[T], like: Tensor) -> T:
+    """A frozen parameter of a subclass, whose `__torch_dispatch__` gets every operation on it."""
+    maker: Any = kind
+    parameter = maker._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+    parameter._is_param = True
+    return cast(T, parameter)
+
+
+def unmark_fsdp_managed(module: nn.Module) -> None:
+    """By this mark, transformers' `generate` would wait for the other ranks at every token."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def forget_forward_order(units: Iterable[Any]) -> None:
+    """FSDP's backward pass fetches ahead by the order of all calls, with gradients or not."""
+    for unit in units:
+        state = unit._get_fsdp_state()
+        state._comm_ctx.post_forward_order.clear()
+        if (group := state._fsdp_param_group) is not None:
+            group._post_forward_indices.clear()

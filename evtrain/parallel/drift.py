@@ -1,5 +1,6 @@
 """Finding a forward pass that changes its weights by the batch, and so differently on each rank."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -37,12 +38,18 @@ class Drift:
         # Ranks that divide a model hold different weights anyway.
         self.windows_left = _CHECKED_WINDOWS if mesh.data_size > 1 and mesh.model_size == 1 else 0
         self._sums: dict[str, Tensor] = {}
+        self._firsts: dict[str, Tensor] = {}
         # A row is limited whenever it is read, so it does not matter where that was done before.
         self._exempt = {f"{n}.weight" for n, m in model.named_modules() if renormalises(m)}
 
-    def note(self, name: str, whole: Tensor) -> None:
-        if self.windows_left and name not in self._exempt and is_plain(whole):
+    def note(self, name: str, whole: Tensor, apart: bool = False) -> None:
+        """With `apart`, the ranks may use it unequally often, so only the first use counts."""
+        if not self.windows_left or name in self._exempt or not is_plain(whole):
+            return
+        if not apart:
             self._sums[name] = 31 * self._sums.get(name, 0) + checksum(whole)
+        elif name not in self._firsts:
+            self._firsts[name] = checksum(whole)
 
     @contextmanager
     def noting_changes(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -54,17 +61,21 @@ class Drift:
                 self.note(name, weights[name])
 
     def clear(self) -> None:
-        self._sums = {}
+        self._sums, self._firsts = {}, {}
 
     def check(self) -> None:
         """Call it on all ranks together."""
         if not self.windows_left:
             return
         own = {(name, int(total)) for name, total in self._sums.items()}
-        ranks = self._world.exchange("comparing weights", own)
-        if differing := set.union(*ranks) - set.intersection(*ranks):
+        first = {(name, int(total)) for name, total in self._firsts.items()}
+        sums, firsts = zip(*self._world.exchange("comparing weights", (own, first)), strict=True)
+        differing = [name for name, _ in set.union(*sums) - set.intersection(*sums)]
+        versions = Counter(name for name, _ in set.union(*firsts))
+        differing += [name for name, count in versions.items() if count > 1]
+        if differing:
             raise ConfigError(
-                f"{min(differing)[0]} differs between the ranks after the forward pass, so no "
+                f"{min(differing)} differs between the ranks after the forward pass, so no "
                 "update was made. Change a weight in the same way on every rank: combine what it "
                 "takes from the batch with evtrain.world().reduce(), or set it before training."
             )

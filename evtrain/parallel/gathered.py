@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from evtrain.data.batches import map_tensors
-from evtrain.parallel.drift import Drift, is_plain
+from evtrain.parallel.drift import is_plain
 from evtrain.parallel.layout import Shard
 from evtrain.torch_internals import foreach_copy_, is_view, version
 
@@ -57,9 +57,9 @@ class Gathered:
         unit: nn.Module,
         slots: Mapping[str, tuple[nn.Module, str]],
         shard_of: Callable[[str], Shard],
-        drift: Drift,
+        note: Callable[[str, Tensor], None],
     ) -> None:
-        self.module, self.slots, self._shard_of, self._drift = unit, slots, shard_of, drift
+        self.module, self.slots, self._shard_of, self._note = unit, slots, shard_of, note
         # By name: the whole parameter, and the memory that the backend gathers it into.
         self._homes: dict[str, tuple[Tensor, Tensor]] = {}
         self._pieces: dict[str, Tensor] = {}
@@ -91,7 +91,7 @@ class Gathered:
             shard = self._shard_of(name)
             if not whole.is_set_to(home):
                 whole.data = home.copy_(whole.data.clone())
-            self._drift.note(name, home)
+            self._note(name, home)
             if whole.requires_grad or may_be_edited(whole, shard, shard.weight):
                 weights.append(shard.weight.data)
                 pieces.append(self._pieces[name])

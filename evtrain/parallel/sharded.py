@@ -1,10 +1,6 @@
 """Norms, whole tensors and optimizer state, written once over a backend's shards."""
 
-import traceback
-import zlib
-from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +11,6 @@ from torch.optim import Optimizer
 from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
 from evtrain.parallel.drift import Drift
-from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import Layout, ModelOwner, Shard
 from evtrain.parallel.optimizers import adopt_state, rebind
 from evtrain.parallel.usage import Usage
@@ -49,9 +44,6 @@ class ShardedLayout(Layout):
         # The memory that each parameter had when it was bound, which the backend works on.
         self._homes: dict[str, Tensor] = {}
         self._followers: dict[int, dict[str, Tensor]] = {}
-        self._calls: list[int] = []
-        self._watches_calls = False
-        self._gathered_units: list[Gathered] = []
         self.assigned = {}
         super().__init__(trainer)
         self.drift = Drift(self.model, self.mesh)
@@ -94,20 +86,6 @@ class ShardedLayout(Layout):
     def adopt_gradient_edits(self) -> None:
         """If optimizers step on copies of the model's gradients, take in what was changed."""
 
-    def keep_forward_edits(self, unit: nn.Module) -> Gathered:
-        """Call it just before a unit is sharded, so that its hooks run inside the backend's."""
-        taken = {name for inner in self._gathered_units for name in inner.slots}
-        names = {id(self.parameters[name]): name for name in self.names if name not in taken}
-        slots = {
-            names[id(parameter)]: (module, key)
-            for module in unit.modules()
-            for key, parameter in module.named_parameters(recurse=False)
-            if id(parameter) in names
-        }
-        gathered = Gathered(unit, slots, lambda name: self._shards[name], self.drift)
-        self._gathered_units.append(gathered)
-        return gathered
-
     def require_dtype(
         self, backend: str | None, names: Iterable[str], allowed: Collection[torch.dtype]
     ) -> None:
@@ -123,43 +101,6 @@ class ShardedLayout(Layout):
                     f"there. {remedy}, or use DDP()."
                 )
             allowed = [dtype]
-
-    def layer_of(self, error: BaseException) -> tuple[str, nn.Module]:
-        """The innermost of the model's modules that was running when `error` was raised."""
-        named = {id(m): (name, m) for name, m in self.model.named_modules() if name}
-        found: tuple[str, nn.Module] = ("The model or the loss function", self.model)
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            found = named.get(id(frame.f_locals.get("self")), found)
-        return found
-
-    def loss_used_shards(self) -> ConfigError:
-        """For a loss that was worked out from a parameter while it was not gathered."""
-        return ConfigError(
-            f"The loss uses a parameter outside its block's forward pass, where {self.lockstep} "
-            "holds only a shard of it. For a penalty on the weights, use weight decay, work it out "
-            "in the block and collect it with OwnLosses, or use DDP()."
-        )
-
-    def watch_calls(self, units: Sequence[nn.Module]) -> None:
-        """These modules gather their parameters when called, so all ranks must call them alike."""
-        self._watches_calls = self.world.size > 1
-        for index, unit in enumerate(units if self._watches_calls else ()):
-            unit.register_forward_pre_hook(partial(_note_call, self._calls, index))
-
-    def checked(self, output: Any) -> Any:
-        """Refuse an evaluation whose ranks gathered each other's blocks. Training has `Usage`."""
-        if self._watches_calls:
-            order = zlib.crc32(array("I", self._calls))
-            self._calls.clear()
-            if (
-                not torch.is_grad_enabled()
-                and len(set(self.world.exchange("a forward pass", order))) > 1
-            ):
-                raise ConfigError(
-                    f"The ranks called different blocks, so {self.lockstep} has mixed up their "
-                    "weights. Call the same on every rank, choose larger blocks, or use DDP()."
-                )
-        return output
 
     def watch_usage(self) -> None:
         if self._usage is not None:
@@ -225,8 +166,8 @@ class ShardedLayout(Layout):
         return self.used
 
     def compare_weights(self) -> None:
-        """A backend that gathers has shown each weight to `drift` while it was whole."""
-        if self.drift.windows_left and not self._watches_calls:
+        """Refuse a forward pass that has changed a weight differently on each rank."""
+        if self.drift.windows_left:
             for name in self.names:
                 self.drift.note(name, self.parameters[name])
         self.drift.check()
@@ -334,11 +275,6 @@ class ShardedLayout(Layout):
         theirs, keys = max(ranks, key=lambda rank: len(rank[0]))
         whole = {key: self.assemble(shard, pieces.get(key, shard.weight)) for key in keys}
         return {**theirs, **others, **whole}
-
-
-def _note_call(calls: list[int], index: int, module: nn.Module, inputs: Any) -> None:
-    if not torch.is_grad_enabled():
-        calls.append(index)
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

@@ -17,10 +17,10 @@ from evtrain.concerns import Sharding
 from evtrain.errors import require_count
 from evtrain.events import BackwardEvent, PrepareEvent
 from evtrain.sharding import (
+    GatheringLayout,
     Objective,
     Selector,
     Shard,
-    ShardedLayout,
     ShardingPack,
     find_blocks,
     on_meta,
@@ -28,7 +28,7 @@ from evtrain.sharding import (
     require_runnable,
     take_over,
 )
-from evtrain.torch_internals import has_gradient_hooks, local
+from evtrain.torch_internals import forget_forward_order, has_gradient_hooks, local
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REMEDY = "choose other units with FSDP(blocks=...), or use DDP()."
@@ -117,7 +117,14 @@ def _refuse_tensor_hooks(model: nn.Module) -> None:
             )
 
 
-class FSDPLayout(ShardedLayout):
+def _lend(block: Any, reshard: bool) -> None:
+    """Leave the block as a forward pass on another rank leaves it there."""
+    block.unshard()
+    if reshard:
+        block.reshard()
+
+
+class FSDPLayout(GatheringLayout):
     """Parameters are DTensors, split by rows, so optimizers that need shapes still work."""
 
     lockstep = "FSDP"
@@ -166,9 +173,10 @@ class FSDPLayout(ShardedLayout):
         self._recomputed: set[Tensor] | None = None
         for block in blocks:
             block.register_forward_pre_hook(self._note_recomputation)
+            self.take_turns(block, partial(_lend, block, settings.reshard_after_forward))
         for gathered in self._gathered_units[:-1]:
             gathered.catch_direct_calls()
-        self.watch_calls(blocks)
+        self.turns.on_rejoin = self._rejoin
         self.track()
         self.bind(self.reshard())
         self._weights_watch, self._gradients_watch = _DataWatch(self.parameters), _DataWatch({})
@@ -190,7 +198,7 @@ class FSDPLayout(ShardedLayout):
         # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
         self._keep_whole([self.root], True)
         try:
-            return self.checked(self.root(partial(fn, self.model, batch)))
+            return self.root(partial(self.in_turns, fn, batch))
         except RuntimeError as error:
             for words, fault in _FAULTS.items():
                 if words in str(error):
@@ -201,6 +209,12 @@ class FSDPLayout(ShardedLayout):
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.
                 self.publish()
+                if not self._awaiting_backward:  # or it would grow with every evaluation
+                    forget_forward_order(self._units)
+
+    def _rejoin(self, uneven: bool) -> None:
+        if uneven:
+            forget_forward_order(self._units)
 
     def backward(self, run: Callable[[], Any]) -> None:
         """Under reentrant checkpointing, torch leaves a block's second call unreduced."""

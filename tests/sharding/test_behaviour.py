@@ -367,16 +367,6 @@ def test_an_edit_of_a_parameter_that_is_not_there_is_refused(backend):
 
 
 @two_ranks
-@each(["fsdp", "fairscale-fsdp"])
-def test_evaluating_different_blocks_on_each_rank_is_refused(backend):
-    def route(model, batch):
-        return model.blocks[evtrain.world().rank](model.first(batch[0])).mean()
-
-    with pytest.raises(ConfigError, match="called different blocks"):
-        under(backend).evaluate(loader(6), route)
-
-
-@two_ranks
 @each(["fairscale-fsdp"])
 def test_fairscales_backward_hooks_do_not_pile_up(backend):
     from fairscale.nn import FullyShardedDataParallel as Unit

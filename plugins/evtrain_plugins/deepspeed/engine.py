@@ -82,7 +82,7 @@ class EngineLayout(ShardedLayout):
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         # On CUDA the engine turns off an autocast that is outside it.
         work = partial(under_autocast, partial(fn, self.model, batch), self._dtypes, self.device)
-        return self.checked(self.engine(work))
+        return self.engine(work)
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:

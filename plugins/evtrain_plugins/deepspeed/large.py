@@ -9,7 +9,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from evtrain import ConfigError
-from evtrain.sharding import DATA, Shard, ShardedLayout, Watched, may_be_edited
+from evtrain.sharding import DATA, GatheringLayout, Shard, Watched, may_be_edited
 from evtrain.torch_internals import in_backward, version
 
 
@@ -33,7 +33,7 @@ class _Absent(nn.Parameter):
 class LargeParameters:
     """Keeps what was changed in a gathered parameter, and refuses a change to an empty one."""
 
-    def __init__(self, layout: ShardedLayout, settings: Mapping[str, Any]) -> None:
+    def __init__(self, layout: GatheringLayout, settings: Mapping[str, Any]) -> None:
         self._layout = layout
         self._shards: dict[str, Shard] = {}
         self._parameters: dict[str, Any] = {name: layout.parameters[name] for name in layout.names}
@@ -45,7 +45,7 @@ class LargeParameters:
         # Those that a torch.autograd.grad has reached. Its graph has no hooks to gather them.
         self._held: dict[Any, None] = {}
         # Quantised copies differ from their partitions, though nothing has changed them.
-        self._exact = not any(v for k, v in settings.items() if "quantized" in k and "weights" in k)
+        self.exact = not any(v for k, v in settings.items() if "quantized" in k and "weights" in k)
         for parameter in self._names:
             parameter.partition = partial(self._release, parameter, parameter.partition)
 
@@ -124,9 +124,9 @@ class LargeParameters:
 
     def _write_back(self, name: str) -> None:
         parameter, shard = self._parameters[name], self._shards[name]
-        if parameter.ds_status != ZeroParamStatus.AVAILABLE or not self._exact:
+        if parameter.ds_status != ZeroParamStatus.AVAILABLE or not self.exact:
             return
-        self._layout.drift.note(name, parameter)
+        self._layout.note_whole(name, parameter)
         partition = self._partition(name)
         if may_be_edited(parameter, shard, partition):
             own = shard.cut(parameter.detach()).to(partition.device)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from evtrain import ConfigError, Layout, Trainer
 from evtrain.concerns import Dtypes
-from evtrain.sharding import Shard, find_blocks, place, take_over
+from evtrain.sharding import GatheringLayout, Shard, find_blocks, place, take_over
 from evtrain_plugins.deepspeed.config import Config
 from evtrain_plugins.deepspeed.engine import EngineLayout
 from evtrain_plugins.deepspeed.large import LargeParameters
+from evtrain_plugins.deepspeed.uneven import UnevenCalls
 
 _NO_MODULE = -1
 
@@ -118,15 +119,12 @@ def _with_every_gradient(zero: Any, reduce: Callable[..., None], **options: Any)
     reduce(**options)
 
 
-class PartitionedParameters(EngineLayout):
+class PartitionedParameters(EngineLayout, GatheringLayout):
     """Stage 3: each rank has an equal slice of every parameter, the last ones padded."""
 
     def place_model(self, trainer: Trainer, deepspeed: Any) -> None:
         if self._config["zero_optimization"].get("memory_efficient_linear", True):
             self._linear = zero3_linear_wrap
-        self.watch_calls(
-            [m for m in self.model.modules() if any(True for _ in m.parameters(False))]
-        )
         early = [p for p in self.model.parameters() if hasattr(p, "ds_tensor")]
         if any(p.ds_tensor.dtype != p.dtype for p in early):
             raise ConfigError(
@@ -135,6 +133,8 @@ class PartitionedParameters(EngineLayout):
         for unit in place(trainer, find_blocks(self.model, untied=True)):
             deepspeed.zero.Init(module=unit, config_dict_or_path=self._config, dtype=self._dtype)
         self._large = LargeParameters(self, self._config["zero_optimization"])
+        # Only the engine can gather quantised weights.
+        self._uneven = UnevenCalls(self) if self._large.exact else None
 
     def locate(self) -> dict[str, Shard]:
         zero = self.engine.optimizer
@@ -160,6 +160,8 @@ class PartitionedParameters(EngineLayout):
         # hooks come in pairs, the first of which gathers, and the root's pair is the last.
         for handle in zero.parameter_offload.forward_hooks[:-2:2]:
             handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+        if self._uneven is not None:
+            self._uneven.follow(self.engine)
         return shards
 
     def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
@@ -175,8 +177,12 @@ class PartitionedParameters(EngineLayout):
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         self._large.begin_forward()
-        with self._small_parameters_kept():
-            output = super().call(fn, batch)
+        try:
+            with self._small_parameters_kept():
+                output = super().call(lambda model, batch: self.in_turns(fn, batch), batch)
+        finally:
+            if self._uneven is not None:
+                self._uneven.release_all()
         for name in self._small:
             self.drift.note(name, self.parameters[name])
         if not torch.is_grad_enabled():

@@ -13,10 +13,10 @@ from torch import nn
 
 from evtrain import ConfigError, Trainer
 from evtrain.sharding import (
+    GatheringLayout,
     Objective,
     Selector,
     Shard,
-    ShardedLayout,
     find_blocks,
     place,
     take_over,
@@ -25,7 +25,7 @@ from evtrain.sharding import (
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
 
 
-class FullyShardedLayout(ShardedLayout):
+class FullyShardedLayout(GatheringLayout):
     """The optimizer holds the model's own parameters, whose data is a padded shard at rest."""
 
     lockstep = "FairScale('fsdp')"
@@ -53,7 +53,8 @@ class FullyShardedLayout(ShardedLayout):
                     parent, _, child = name.rpartition(".")
                     setattr(self._modules[parent], child, self._units[-1])
         self.root = self._units[-1]
-        self.watch_calls(self._units)
+        for unit in self._units[:-1]:
+            self.take_turns(unit, partial(self._lend, unit))
         self.track()
         self.bind(self.reshard())
 
@@ -84,6 +85,13 @@ class FullyShardedLayout(ShardedLayout):
         unit.register_forward_pre_hook(partial(self._adopt_assigned_shards, names))
         return unit
 
+    def _lend(self, unit: Any) -> None:
+        """What its forward pass does around the block."""
+        self._adopt_assigned_shards(self._gathered_units[self._units.index(unit)].slots, unit)
+        unit._rebuild_full_params()
+        unit._free_full_params()
+        unit._use_fp32_param_shard()
+
     def _adopt_assigned_shards(self, names: Iterable[str], unit: Any, inputs: Any = None) -> None:
         """During a pass, what is assigned to a parameter that is not gathered is its shard."""
         if not unit.has_full_params or self.world.size == 1:
@@ -103,7 +111,7 @@ class FullyShardedLayout(ShardedLayout):
         ]
         try:
             for parent, name, child in places:
-                parent._modules[name] = child.module
+                parent._modules[name] = child.module.module  # inside a second wrapper
             yield
         finally:
             for parent, name, child in places:
@@ -132,11 +140,11 @@ class FullyShardedLayout(ShardedLayout):
         if torch.is_grad_enabled():
             self._set_gradients_aside()
         try:
-            output = self.root(partial(fn, self.model, batch))
+            output = self.root(partial(self.in_turns, fn, batch))
             for unit, gathered in zip(self._units, self._gathered_units, strict=True):
                 self._adopt_assigned_shards(gathered.slots, unit)
             self.root._wait_for_previous_optim_step()  # its gathering stream waits for the shards
-            return self.checked(output)
+            return output
         except RuntimeError as error:
             layer, module = self.layer_of(error)
             shapes = {id(self.parameters[name]): shape for name, shape in self._shapes.items()}

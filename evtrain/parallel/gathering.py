@@ -1,0 +1,172 @@
+"""What the backends have in common that shard parameters, and gather them for a forward pass."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from evtrain.distributed.world import World
+from evtrain.errors import ConfigError
+from evtrain.parallel.gathered import Gathered
+from evtrain.parallel.layout import ModelOwner, Shard
+from evtrain.parallel.sharded import ShardedLayout
+from evtrain.parallel.turns import Turns
+from evtrain.torch_internals import local, unmark_fsdp_managed
+
+# Methods of transformers and peft that read or write all weights, and would find only shards.
+_NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
+# torch 2.11 has only the second name, at which later versions warn.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def gather_pieces(pieces: Sequence[Tensor], world: World, device: torch.device) -> list[Tensor]:
+    """For each flat piece, all ranks' pieces end to end. It takes one collective."""
+    parts = [piece.detach().to(device).view(torch.uint8) for piece in pieces]
+    rows = parts[0].new_empty(world.size, sum(map(len, parts)))
+    own = torch.cat(parts, out=rows[world.rank])
+    if world.size > 1:
+        _all_gather(rows.view(-1), own, world.group_for(rows))
+    if len(pieces) == 1:
+        return [rows.view(-1).view(pieces[0].dtype)]
+    columns = rows.split([len(part) for part in parts], dim=1)
+    wholes = [piece.new_empty(world.size * len(piece), device=device) for piece in pieces]
+    for whole, column in zip(wholes, columns, strict=True):
+        whole.view(torch.uint8).view_as(column).copy_(column)
+    return wholes
+
+
+class GatheringLayout(ShardedLayout):
+    """A subclass runs the function of `call` through `in_turns`, with its root unit whole."""
+
+    def __init__(self, trainer: ModelOwner) -> None:
+        self.turns = Turns(trainer.world)
+        self._gathered_units: list[Gathered] = []
+        super().__init__(trainer)
+
+    def bind(self, shards: dict[str, Shard]) -> None:
+        if not self._shards:
+            self._guard_whole_weights()
+            self.follow_generation(self.model)
+        super().bind(shards)
+
+    def in_turns(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """`fn(model, batch)`, in which the ranks may differ wherever there are no gradients."""
+        with self.turns.shared():
+            return fn(self.model, batch)
+
+    def keep_forward_edits(self, unit: nn.Module) -> Gathered:
+        """Call it just before a unit is sharded, so that its hooks run inside the backend's."""
+        taken = {name for inner in self._gathered_units for name in inner.slots}
+        names = {id(self.parameters[name]): name for name in self.names if name not in taken}
+        slots = {
+            names[id(parameter)]: (module, key)
+            for module in unit.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+            if id(parameter) in names
+        }
+        gathered = Gathered(unit, slots, lambda name: self._shards[name], self.note_whole)
+        self._gathered_units.append(gathered)
+        return gathered
+
+    def take_turns(self, unit: nn.Module, lend: Callable[[], Any]) -> None:
+        """For a sharded unit that gathers itself when called. `lend` gathers it for other ranks."""
+        turns, index = self.turns, self.turns.add(lend)
+
+        def wait(unit: nn.Module, inputs: Any) -> None:
+            if turns.is_free():
+                turns.take(index)
+            else:
+                turns.keep_in_step(index)
+
+        unit.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
+
+    def note_whole(self, name: str, whole: Tensor) -> None:
+        """Show `drift` a weight that a forward pass has used."""
+        self.drift.note(name, whole, apart=self.turns.apart)
+
+    def compare_weights(self) -> None:
+        self.drift.check()
+
+    def follow_generation(self, model: nn.Module) -> None:
+        """Let `generate` be called outside the trainer's calls too, and end on all ranks at once.
+
+        Any collective may then follow it.
+        """
+
+        def followed(method: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(method)
+            def generate(*args: Any, **kwargs: Any) -> Any:
+                if self.turns.active:
+                    output = method(*args, **kwargs)
+                    self.turns.pause()
+                    return output
+                self.world.exchange("generate() of a sharded model", None)
+                self.catch_up()
+                with torch.no_grad():
+                    return self.call(lambda model, batch: method(*args, **kwargs), None)
+
+            return generate
+
+        for module in model.modules():
+            if callable(getattr(type(module), "generate", None)):
+                vars(module)["generate"] = followed(module.generate)  # type: ignore[arg-type]
+                unmark_fsdp_managed(module)
+
+    def _guard_whole_weights(self) -> None:
+        """A module's own ways of saving and merging would take its shards for its weights."""
+        names = {id(self.parameters[name]): name for name in self.names}
+
+        def require_whole(module: nn.Module, action: str, dtensors_will_do: bool) -> None:
+            for parameter in module.parameters():
+                name = names.get(id(parameter))
+                held = parameter if dtensors_will_do else local(parameter)
+                is_dtensor = held is not parameter
+                if name and (is_dtensor or held.numel() != self.shape(name).numel()):
+                    raise ConfigError(
+                        f"{action}() needs whole weights, and {self.lockstep} holds only a shard "
+                        f"of {name}. On all ranks, call trainer.export(path), with merge=True to "
+                        "merge an adapter, or trainer.full_state_dict()."
+                    )
+
+        def check_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+            if not keep_vars:
+                require_whole(module, "state_dict", dtensors_will_do=True)
+
+        def guarded(module: nn.Module, action: str) -> Callable[..., Any]:
+            method = getattr(module, action)
+
+            @wraps(method)
+            def check_first(*args: Any, **kwargs: Any) -> Any:
+                if kwargs.get("state_dict") is None:
+                    require_whole(module, action, dtensors_will_do=False)
+                with self.unwrapped():
+                    return method(*args, **kwargs)
+
+            return check_first
+
+        with self.unwrapped():
+            for module in self.model.modules():
+                module.register_state_dict_pre_hook(check_state)
+                for action in _NEED_WHOLE_WEIGHTS:
+                    if hasattr(type(module), action):
+                        vars(module)[action] = guarded(module, action)
+
+    def layer_of(self, error: BaseException) -> tuple[str, nn.Module]:
+        """The innermost of the model's modules that was running when `error` was raised."""
+        named = {id(m): (name, m) for name, m in self.model.named_modules() if name}
+        found: tuple[str, nn.Module] = ("The model or the loss function", self.model)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            found = named.get(id(frame.f_locals.get("self")), found)
+        return found
+
+    def loss_used_shards(self) -> ConfigError:
+        """For a loss that was worked out from a parameter while it was not gathered."""
+        return ConfigError(
+            f"The loss uses a parameter outside its block's forward pass, where {self.lockstep} "
+            "holds only a shard of it. For a penalty on the weights, use weight decay, work it out "
+            "in the block and collect it with OwnLosses, or use DDP()."
+        )
