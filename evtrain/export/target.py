@@ -96,7 +96,7 @@ class Target:
     def _outgoing(self, names: list[str]) -> list[str]:
         """The files that these replace, with the shards of an earlier export."""
         present = self._folder.listing()
-        found = [name for name in names if self._folder.system.isfile(self._folder.path(name))]
+        found = [name for name in names if _has(self._folder, name)]
         if not self.file:
             model = [name for name in present if _MODEL_FILE.fullmatch(name)]
             is_model = MODEL in names or INDEX in names
@@ -122,17 +122,24 @@ class Target:
 
     def _swap(self, outgoing: list[str], incoming: list[str]) -> None:
         """The old files leave before any new one comes, so that a kill cannot leave a mixture."""
-        moves = [(name, self._new, self._folder) for name in incoming]
-        if len(incoming) > 1 or outgoing != incoming:  # one file is replaced in one move
-            moves[:0] = [(name, self._folder, self._old) for name in outgoing]
-        done = []
+        if len(incoming) == 1 and outgoing in ([], incoming):  # one move replaces one file
+            _move(incoming[0], self._new, self._folder)
+            return
+        left, came = [], []
         try:
-            for move in moves:
-                _move(*move)
-                done.append(move)
+            # A name is noted first, since a move that reports an error may have happened.
+            for name in outgoing:
+                left.append(name)
+                _move(name, self._folder, self._old)
+            for name in incoming:
+                came.append(name)
+                _move(name, self._new, self._folder)
         except BaseException:
-            for name, source, target in reversed(done):
-                _move(name, target, source)
+            for name in reversed(came):
+                self._folder.remove(name)
+            for name in reversed(left):
+                if not _has(self._folder, name):
+                    _move(name, self._old, self._folder)
             self._old.remove_if_empty()
             raise
 
@@ -162,6 +169,11 @@ def _shards(weights: Weights, local: Path) -> dict[str, Weights]:
 def _write_weights(file: IO[bytes], weights: Weights) -> None:
     outlines = {key: Outline(lazy.dtype, lazy.shape) for key, lazy in weights.items()}
     write_tensors(file, outlines, lambda key: weights[key].read())
+
+
+def _has(folder: Folder, name: str) -> bool:
+    folder.system.invalidate_cache()
+    return bool(folder.system.isfile(folder.path(name)))
 
 
 def _make_room(folder: Folder, name: str) -> None:

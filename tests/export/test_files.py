@@ -193,7 +193,7 @@ def test_a_bucket_takes_an_export_and_keeps_it_through_a_failed_one(llama, tmp_p
             (tmp_path / name / file).write_bytes(folder.read(file))
         return reloaded(tf.LlamaForCausalLM, tmp_path / name)
 
-    with serve():
+    with serve() as server:
         folder = Folder(url := "s3://bucket/lr[0.1]")
         llama.export(url)
         monkeypatch.setattr(target, "SHARD_BYTES", 12000)
@@ -204,9 +204,16 @@ def test_a_bucket_takes_an_export_and_keeps_it_through_a_failed_one(llama, tmp_p
         monkeypatch.setattr(llama.layout, "whole_weight", lambda name: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             llama.export(url)
-        monkeypatch.undo()
+        monkeypatch.delattr(llama.layout, "whole_weight")
         assert folder.listing() == listing
-        assert_same(download("second"), llama, tolerance=0)
+        trained = llama.full_state_dict()
+        with torch.no_grad():
+            llama.model.model.norm.weight += 1
+        rule = server.fail("DELETE", "export-new/model-00002", fault=403)
+        with pytest.raises(CheckpointError, match="Cannot export"):
+            llama.export(url)
+        assert (rule.hits, folder.listing()) == (1, listing)
+        assert_same(download("second"), trained, tolerance=0)
 
 
 def test_a_tokenizer_goes_with_it(llama, tmp_path, capsys):
