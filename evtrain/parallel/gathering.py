@@ -1,7 +1,8 @@
 """What the backends have in common that shard parameters, and gather them for a forward pass."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -19,6 +20,8 @@ from evtrain.torch_internals import local, unmark_fsdp_managed
 
 # Methods of transformers and peft that read or write all weights, and would find only shards.
 _NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
+# What autograd and DeepSpeed say of a gradient in a shard's shape.
+_WRONG_SHAPE = ("but expected shape compatible with", "whose size is not same as the params")
 # torch 2.11 has only the second name, at which later versions warn.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -163,10 +166,23 @@ class GatheringLayout(ShardedLayout):
             found = named.get(id(frame.f_locals.get("self")), found)
         return found
 
-    def loss_used_shards(self) -> ConfigError:
-        """For a loss that was worked out from a parameter while it was not gathered."""
-        return ConfigError(
+    @contextmanager
+    def differentiating(self, loss: Tensor) -> Iterator[None]:
+        """Refuse a loss that was worked out from a parameter while it was not gathered.
+
+        A shard is either a DTensor, and then so is the loss, or has another shape than autograd
+        finds for the whole parameter.
+        """
+        refusal = (
             f"The loss uses a parameter outside its block's forward pass, where {self.lockstep} "
             "holds only a shard of it. For a penalty on the weights, use weight decay, work it out "
             "in the block and collect it with OwnLosses, or use DDP()."
         )
+        if local(loss) is not loss:
+            raise ConfigError(refusal)
+        try:
+            yield
+        except RuntimeError as error:
+            if any(words in str(error) for words in _WRONG_SHAPE):
+                raise ConfigError(refusal) from error
+            raise

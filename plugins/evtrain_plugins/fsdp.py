@@ -87,9 +87,8 @@ class FSDP(ShardingPack):
 
     @wrap("backward", fillers=True)
     def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        if isinstance(event.loss, DTensor):
-            raise self._layout.loss_used_shards()
-        self._layout.backward(proceed)
+        with self._layout.differentiating(event.loss):
+            self._layout.backward(proceed)
 
 
 class _DataWatch:

@@ -344,7 +344,7 @@ def test_a_handler_that_clamps_a_weight(backend):
 
 
 @two_ranks
-@each(["fsdp", "zero3"])
+@each(["fsdp", "zero3", "fairscale-fsdp"])
 def test_a_penalty_on_sharded_parameters_is_refused(backend):
     def build():
         return nn.Sequential(*(nn.Sequential(nn.Linear(5, size)) for size in (5, 5, 3)))

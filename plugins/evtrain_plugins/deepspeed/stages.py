@@ -194,13 +194,8 @@ class PartitionedParameters(EngineLayout, GatheringLayout):
         gathering = self.engine.optimizer.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
         if gathering is not None:
             gathering.wait_stream(torch.get_device_module(self.device).current_stream())
-        try:
-            with self._small_parameters_kept():
-                super().backward(loss, retain_graph)
-        except RuntimeError as error:
-            if "invalid gradient" in str(error) and "[0]" in str(error):  # for an empty tensor
-                raise self.loss_used_shards() from error
-            raise
+        with self.differentiating(loss), self._small_parameters_kept():
+            super().backward(loss, retain_graph)
         self._large.end_backward()
 
     def bind(self, shards: dict[str, Shard]) -> None:

@@ -9,7 +9,7 @@ import torch
 from evtrain import ConfigError, Layout, Pack, Trainer, replace, wrap
 from evtrain.concerns import Sharding
 from evtrain.errors import require_extra, unknown
-from evtrain.events import BatchEvent, PrepareEvent, UpdateEvent
+from evtrain.events import BackwardEvent, BatchEvent, PrepareEvent, UpdateEvent
 from evtrain.sharding import Selector, ShardingPack, require_divisible
 
 
@@ -98,7 +98,13 @@ class FullyShardedDataParallel(ShardingPack):
     def shard(self, event: PrepareEvent) -> Layout:
         from evtrain_plugins.fairscale.fully_sharded import FullyShardedLayout
 
-        return FullyShardedLayout(event.trainer, self._blocks)
+        self._layout = FullyShardedLayout(event.trainer, self._blocks)
+        return self._layout
+
+    @wrap("backward", fillers=True)
+    def check_loss(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
+        with self._layout.differentiating(event.loss):
+            proceed()
 
 
 oss = partial(FairScale, "oss")
