@@ -17,6 +17,7 @@ from evtrain.parallel.meta import on_meta
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
 from evtrain.parallel.placement import place, reset_module
 from evtrain.parallel.sharded import Objective, ShardedLayout
+from evtrain.parallel.turns import outside_inference_mode
 from evtrain.trainer.packs import Pack
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "map_tensors",
     "may_be_edited",
     "on_meta",
+    "outside_inference_mode",
     "own_name",
     "place",
     "require_divisible",

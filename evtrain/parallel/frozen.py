@@ -56,6 +56,7 @@ class FrozenShards:
     def __init__(self, owner: ModelOwner, layout: GatheringLayout) -> None:
         self._world, self._device, self._turns = owner.world, owner.device, layout.turns
         self._in_use: list[tuple[Absent, Tensor]] = []
+        self._turns.meets_often = True  # one rank alone may call it between two blocks
         model = owner.model
         blocks = find_blocks(model, untied=True)
         for unit in place(owner, blocks, broadcast=True):

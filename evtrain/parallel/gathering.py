@@ -15,7 +15,7 @@ from evtrain.errors import ConfigError
 from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import ModelOwner, Shard
 from evtrain.parallel.sharded import ShardedLayout
-from evtrain.parallel.turns import Turns
+from evtrain.parallel.turns import Turns, outside_inference_mode
 from evtrain.torch_internals import local, unmark_fsdp_managed
 
 # Methods of transformers and peft that read or write all weights, and would find only shards.
@@ -75,13 +75,18 @@ class GatheringLayout(ShardedLayout):
         self._gathered_units.append(gathered)
         return gathered
 
-    def take_turns(self, unit: nn.Module, lend: Callable[[], Any]) -> None:
-        """For a sharded unit that gathers itself when called. `lend` gathers it for other ranks."""
-        turns, index = self.turns, self.turns.add(lend)
+    def take_turns(
+        self, unit: nn.Module, gather: Callable[[], Any], release: Callable[[], Any]
+    ) -> None:
+        """For a sharded unit, with what the backend does before and after its forward pass."""
+        turns, index = self.turns, self.turns.add(lambda: (gather(), release()))
 
         def wait(unit: nn.Module, inputs: Any) -> None:
             if turns.is_free():
                 turns.take(index)
+                if torch.is_inference_mode_enabled():
+                    with outside_inference_mode():
+                        gather()
             else:
                 turns.keep_in_step(index)
 

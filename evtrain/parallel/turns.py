@@ -17,6 +17,13 @@ _TRAIN = "calling the model with gradients"
 _END = "at the end of the function"
 
 
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Memory that a backend takes in inference mode could not be used in training afterwards."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Turns:
     """A unit of parameters can only be gathered by all ranks at once.
 
@@ -33,6 +40,8 @@ class Turns:
         self.active = False
         # Whether this rank has taken a turn since all were last in step.
         self.apart = False
+        # Whether the ranks meet before every unit that runs with gradients, not once in each pass.
+        self.meets_often = False
         # Called when the ranks are in step again, with whether they had differed.
         self.on_rejoin: Callable[[bool], None] = lambda uneven: None
 
@@ -80,7 +89,8 @@ class Turns:
         """Before a call with gradients. Only the first of each pass over the model waits."""
         if not self.active or in_backward():
             return
-        if self.apart or not self._called or (module is not None and module in self._called):
+        is_due = module is not None and (self.meets_often or module in self._called)
+        if is_due or self.apart or not self._called:
             self._rejoin(_TRAIN)
         self._called.add(module)
 
@@ -101,7 +111,8 @@ class Turns:
             if unit == wish or (unit is None and wish == _GO_ON):
                 return
             if unit is not None:
-                self._lenders[unit]()
+                with outside_inference_mode():
+                    self._lenders[unit]()
             elif _GO_ON not in wishes:
                 other = next(rank for rank, each in enumerate(wishes) if each != wishes[0])
                 raise ConfigError(

@@ -116,13 +116,6 @@ def _refuse_tensor_hooks(model: nn.Module) -> None:
             )
 
 
-def _lend(block: Any, reshard: bool) -> None:
-    """Leave the block as a forward pass on another rank leaves it there."""
-    block.unshard()
-    if reshard:
-        block.reshard()
-
-
 class FSDPLayout(GatheringLayout):
     """Parameters are DTensors, split by rows, so optimizers that need shapes still work."""
 
@@ -172,7 +165,9 @@ class FSDPLayout(GatheringLayout):
         self._recomputed: set[Tensor] | None = None
         for block in blocks:
             block.register_forward_pre_hook(self._note_recomputation)
-            self.take_turns(block, partial(_lend, block, settings.reshard_after_forward))
+            sharded_block: Any = block
+            release = sharded_block.reshard if settings.reshard_after_forward else lambda: None
+            self.take_turns(block, sharded_block.unshard, release)
         for gathered in self._gathered_units[:-1]:
             gathered.catch_direct_calls()
         self.turns.on_rejoin = self._rejoin

@@ -103,8 +103,9 @@ def test_a_teacher_on_the_meta_device_is_loaded_block_by_block(backend, tmp_path
 def test_any_use_of_a_sharded_teacher(backend):
     def judged_by(teacher):
         def loss(model, batch):
-            x = iterate(teacher.blocks[0], teacher.first(batch[0]), 2 * evtrain.world().rank)
-            through = teacher(F.pad(model(batch[0]), (0, 2)))
+            x = model.blocks[0](model.first(batch[0]))
+            x = x + iterate(teacher.blocks[0], x.detach(), 2 * evtrain.world().rank)
+            through = teacher(model.blocks[1](x)[:, :5])
             return (through * F.linear(x, teacher.head.weight)).mean()
 
         return loss

@@ -28,12 +28,14 @@ def iterate(model, x, times):
     return x
 
 
-def rollout_first(model, batch):
-    return mse(model, (iterate(model, batch[0], 1 + 2 * rank()), batch[1]))
-
-
 def rollout_on_one_rank(model, batch):
     return mse(model, (iterate(model, batch[0], 2 * rank()), batch[1]))
+
+
+def rollout_in_inference_mode(model, batch):
+    with torch.inference_mode():
+        x = iterate(model, batch[0], 2 * rank())
+    return mse(model, (x.clone(), batch[1]))
 
 
 def rollout_last(model, batch):
@@ -56,7 +58,7 @@ def own_block(model, batch):
 
 
 LOSSES = [
-    rollout_first,
+    rollout_in_inference_mode,
     rollout_on_one_rank,
     rollout_last,
     rollout_between,

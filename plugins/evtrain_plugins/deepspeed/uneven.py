@@ -14,7 +14,13 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
-from evtrain.sharding import GatheringLayout, find_blocks, gather_pieces, map_tensors
+from evtrain.sharding import (
+    GatheringLayout,
+    find_blocks,
+    gather_pieces,
+    map_tensors,
+    outside_inference_mode,
+)
 
 _IN_USE = -2  # in place of a module's number, among those that keep a parameter whole
 
@@ -38,7 +44,8 @@ class UnevenCalls:
         offload, model = engine.optimizer.parameter_offload, self._layout.model
         self._root, self._in_flight = engine.module, engine.module.ds_inflight_param_registry
         blocks, small = set(find_blocks(model, untied=True)), set(offload.persistent_parameters)
-        self._holders = {m for m in model.modules() if any(True for _ in m.parameters())}
+        inside = {module for block in blocks for module in block.modules()} - blocks
+        self._holders = {m for m in model.modules() if any(True for _ in m.parameters())} - inside
         for module in model.modules():
             members = module.parameters(recurse=module in blocks or z3_leaf_module(module))
             self._add(module, [p for p in members if p not in small])
@@ -103,6 +110,7 @@ class UnevenCalls:
             self._kept += self._take(each)
         return None
 
+    @outside_inference_mode()
     def _take(self, key: Any) -> list[Any]:
         """Make a unit's parameters whole, and return those that were not."""
         unit, members = self._units.get(key, (0, []))
@@ -126,6 +134,7 @@ class UnevenCalls:
         kept, self._kept = self._kept, []
         self._release(kept)
 
+    @outside_inference_mode()
     def _release(self, parameters: list[Any], but: Sequence[Any] = ()) -> None:
         staying = set(but)
         for parameter in parameters:

@@ -53,8 +53,9 @@ class FullyShardedLayout(GatheringLayout):
                     parent, _, child = name.rpartition(".")
                     setattr(self._modules[parent], child, self._units[-1])
         self.root = self._units[-1]
-        for unit in self._units[:-1]:
-            self.take_turns(unit, partial(self._lend, unit))
+        for unit, gathered in zip(self._units[:-1], self._gathered_units, strict=False):
+            gather = partial(self._gather, gathered.slots, unit)
+            self.take_turns(unit, gather, partial(_release, unit))
         self.track()
         self.bind(self.reshard())
 
@@ -85,12 +86,9 @@ class FullyShardedLayout(GatheringLayout):
         unit.register_forward_pre_hook(partial(self._adopt_assigned_shards, names))
         return unit
 
-    def _lend(self, unit: Any) -> None:
-        """What its forward pass does around the block."""
-        self._adopt_assigned_shards(self._gathered_units[self._units.index(unit)].slots, unit)
+    def _gather(self, names: Iterable[str], unit: Any) -> None:
+        self._adopt_assigned_shards(names, unit)
         unit._rebuild_full_params()
-        unit._free_full_params()
-        unit._use_fp32_param_shard()
 
     def _adopt_assigned_shards(self, names: Iterable[str], unit: Any, inputs: Any = None) -> None:
         """During a pass, what is assigned to a parameter that is not gathered is its shard."""
@@ -196,5 +194,9 @@ class FullyShardedLayout(GatheringLayout):
         gathered, self._gathered = self._gathered, False
         for unit in self._units:
             if gathered and all(hasattr(parameter, "_fp32_shard") for parameter in unit.params):
-                unit._free_full_params()
-                unit._use_fp32_param_shard()
+                _release(unit)
+
+
+def _release(unit: Any) -> None:
+    unit._free_full_params()
+    unit._use_fp32_param_shard()
