@@ -63,4 +63,7 @@ def make_twin(
             table(twin).update({key: once(make, item) for key, item in table(original).items()})
         return twin
 
-    return once(module, model)
+    try:
+        return once(module, model)
+    finally:  # these functions refer to each other, and would keep the twin until a collection
+        copies.clear()

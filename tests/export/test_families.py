@@ -19,13 +19,12 @@ from tests.export.families import (
 )
 
 BACKENDS = ("ddp", "fsdp", "zero3")
-# Each family meets one backend in every run of the suite, and the others in a soak.
+# The other pairs run in a soak.
+USUAL = {("t5", "ddp"), ("mixtral", "fsdp"), ("llama", "zero3"), ("vit", "zero3")}
 CASES = [pytest.param(1, "ddp", family, id=f"{family}-plain") for family in FAMILIES] + [
-    pytest.param(
-        2, backend, family, id=f"{family}-{backend}", marks=[pytest.mark.soak] * (i % 3 != j)
-    )
-    for i, family in enumerate(FAMILIES)
-    for j, backend in enumerate(BACKENDS)
+    pytest.param(2, b, f, id=f"{f}-{b}", marks=() if (f, b) in USUAL else pytest.mark.soak)
+    for f in FAMILIES
+    for b in BACKENDS
 ]
 every_family = pytest.mark.parametrize(("world_size", "backend", "family"), CASES)
 

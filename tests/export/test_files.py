@@ -1,7 +1,9 @@
 """Which weights an export holds, and what becomes of the folder that it goes to."""
 
+import gc
 import json
 import os
+import weakref
 from pathlib import Path
 
 import peft
@@ -15,13 +17,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from evtrain import CheckpointError, ConfigError
 from evtrain.checkpoint.storage import Folder
 from evtrain.cli import main
 from evtrain.export import target
 from evtrain_plugins import EMA, ActivationCheckpointing
-from tests.export.families import export_both_ways, on_disk, reloaded, trained
+from tests.export.families import FAMILIES, export_both_ways, lora, on_disk, reloaded, trained
 from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
 from tests.s3 import serve
 from tests.sharding.backends import BACKENDS, each_on_ranks, under
@@ -118,6 +121,32 @@ def test_a_compiled_model_and_the_users_key_mapping(tmp_path):
     model = kind.from_pretrained(None, config=config, state_dict=state, key_mapping={"ffn": "mlp"})
     folder = export_both_ways(quiet(torch.compile(model)), tmp_path)
     assert_same(exported(folder), state, tolerance=0)
+
+
+def test_a_merge_holds_one_layers_weights_at_a_time(tmp_path, monkeypatch):
+    config = tf.MixtralConfig(**FAMILIES["mixtral"][1] | {"num_hidden_layers": 6})
+    model = peft.get_peft_model(tf.MixtralForCausalLM(config), lora("mixtral"))
+    trainer, made, peaks = quiet(model), weakref.WeakSet(), []
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not result.is_meta:
+                made.add(result.untyped_storage())
+                peaks.append(sum(storage.nbytes() for storage in made if storage not in own))
+            return result
+
+    own = {tensor.untyped_storage() for tensor in model.state_dict().values()}
+    gather = trainer.layout.whole_weight
+    monkeypatch.setattr(trainer.layout, "whole_weight", lambda name: gather(name).clone())
+    gc.disable()  # what only a collection frees is held too
+    try:
+        with Watching():
+            trainer.export(tmp_path / "out", merge=True)
+    finally:
+        gc.enable()
+    block = sum(p.nbytes for p in model.get_base_model().model.layers[0].parameters())
+    assert block / 4 < max(peaks) < 1.5 * block
 
 
 def test_every_dtype_of_safetensors_is_written_as_such(tmp_path):

@@ -61,7 +61,7 @@ def _adapted_layers(module: nn.Module) -> Iterator[Any]:
 
 def _merged(layer: Any, lazies: dict[Tensor, Lazy]) -> dict[str, Tensor]:
     try:
-        return _unloaded(make_twin(layer, lambda p: lazies[p].read().clone()), True)
+        return _unloaded(make_twin(layer, lambda p: lazies[p].read().clone()), merge=True)
     except (NotImplementedError, ValueError) as error:
         raise CheckpointError(f"peft cannot merge: {error} Export without merge.") from error
 

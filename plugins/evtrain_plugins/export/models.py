@@ -88,6 +88,8 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     for key, parameter in twin.named_parameters():
         if key in weights:
             parameter.requires_grad_(False).data = weights[key].meta()
+    # With no weights to write, its progress bar would only mislead.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, disable=True))
     try:
         twin.save_pretrained(folder, state_dict={})
         ignored = twin._keys_to_ignore_on_save or ()
@@ -97,6 +99,8 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
         kept = remove_tied_weights_from_state_dict(state, twin)
     except (RuntimeError, ValueError) as error:
         raise CheckpointError(f"transformers refuses to save the model: {error}") from error
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
     (folder / FILE).unlink(missing_ok=True)
     return {FILE: _as_on_disk(twin, {key: weights[key] for key in kept})}
 
