@@ -64,8 +64,11 @@ def describe(layout: Layout) -> dict[str, Any] | None:
     """What a checkpoint keeps for its export."""
     if (library := library_of(layout.model)) is None:
         return None
-    with layout.unwrapped():
-        return {"name": library, "model": exporter(library).describe(_bare(layout.model))}
+    try:
+        with layout.unwrapped():
+            return {"name": library, "model": exporter(library).describe(_bare(layout.model))}
+    except Exception as error:  # the run is saved all the same, and the export tells of it
+        return {"name": library, "error": str(error)}
 
 
 def _bare(model: nn.Module) -> nn.Module:

@@ -22,7 +22,11 @@ def export_checkpoint(
 ) -> None:
     common = reader.common
     plan: Plan | None = None
-    if library := reader.decode(common.get("library")):
+    if (library := reader.decode(common.get("library"))) and not target.file:
+        if "error" in library:
+            raise CheckpointError(
+                f"The model's configs could not be stored: {library['error']}. {BY_TRAINER}"
+            )
         plan = partial(exporter(library["name"]).from_description, library["model"])
     elif common.get("config"):
         plan = _plan_of_version_1(common["config"])

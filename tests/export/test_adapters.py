@@ -122,12 +122,27 @@ def test_an_adapter_that_is_merged_already_is_not_merged_twice(tmp_path):
     assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, merge=True)), model)
 
 
-def test_an_adapter_that_transformers_has_added(tmp_path):
+@pytest.mark.parametrize(
+    "add", [lambda config, model: model.add_adapter(config), peft.inject_adapter_in_model]
+)
+def test_an_adapter_that_was_added_in_place(add, tmp_path):
     kind = on_disk("llama", tmp_path / "base")
-    (model := kind.from_pretrained(tmp_path / "base")).add_adapter(lora("llama"))
+    add(lora("llama"), model := kind.from_pretrained(tmp_path / "base"))
     trainer = trained("ddp", model)
     for merge in (False, True):
         assert_same_logits(kind.from_pretrained(export_both_ways(trainer, tmp_path, merge)), model)
+
+
+def test_mixed_adapters_can_only_be_merged(tmp_path):
+    kind = on_disk("llama", tmp_path / "base")
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"), mixed=True)
+    model.add_adapter("other", peft.LoKrConfig(target_modules=["v_proj"]))
+    model.set_adapter(["default", "other"])
+    trainer = trained("ddp", model)
+    with pytest.raises(CheckpointError, match="cannot save a PeftMixedModel"):
+        trainer.export(tmp_path / "out")
+    trainer.export(tmp_path / "out", merge=True)
+    assert_same_logits(reloaded(kind, tmp_path / "out"), model)
 
 
 def test_a_trained_weight_is_not_left_out_of_an_adapter(tmp_path):

@@ -275,6 +275,16 @@ def test_bad_requests_are_refused_before_anything_is_written(llama, tmp_path):
     assert everything_in(tmp_path) == before
 
 
+def test_a_config_that_cannot_be_stored_does_not_stop_a_checkpoint(llama, tmp_path, capsys):
+    llama.model.generation_config.streamer = object()
+    llama.save(tmp_path / "saved")
+    command = ["checkpoint", "export", str(tmp_path / "saved")]
+    assert main([*command, str(tmp_path / "out")]) == 2
+    assert "configs could not be stored" in capsys.readouterr().err
+    assert main([*command, str(tmp_path / "model.safetensors")]) == 0
+    assert_same(exported(tmp_path), llama, tolerance=0)
+
+
 def test_version_1_exports_as_it_did_but_gives_no_random_model(tmp_path, capsys):
     """The checkpoints and the export in version-1/ were written by that release."""
 

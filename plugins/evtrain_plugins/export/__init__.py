@@ -16,7 +16,10 @@ _PREFIX = "base_model.model."
 
 
 def takes(model: Any) -> bool:
-    return isinstance(model, transformers.PreTrainedModel) or hasattr(model, "get_base_model")
+    # peft's tuners, such as a bare LoraModel, cannot be saved by themselves.
+    return hasattr(type(model), "save_pretrained") and (
+        isinstance(model, transformers.PreTrainedModel) or _has_adapters(model)
+    )
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -24,7 +27,7 @@ def describe(model: Any) -> dict[str, Any]:
         return {"base": models.describe(model)}
     from evtrain_plugins.export import adapters  # peft is optional
 
-    base = model if isinstance(model, transformers.PreTrainedModel) else model.get_base_model()
+    base = model if isinstance(model, transformers.PreTrainedModel) else adapters.base_of(model)
     description = {"base": models.describe(base), "peft": adapters.describe(model)}
     return description | {"in_place": base is model}
 

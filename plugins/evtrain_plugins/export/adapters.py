@@ -22,12 +22,15 @@ _NOT_FOR_BUILDING = {
 }
 
 
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model.base_model.model
+
+
 def describe(model: Any) -> dict[str, Any]:
-    active = model.active_adapters
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     return {
         "configs": {name: config.to_dict() for name, config in model.peft_config.items()},
-        "active": list(active() if callable(active) else active),
+        "active": list(dict.fromkeys(name for each in layers for name in each.active_adapters)),
         "merged": list(dict.fromkeys(name for each in layers for name in each.merged_adapters)),
     }
 

@@ -71,8 +71,10 @@ def _unloaded(layer: Any, merge: bool) -> dict[str, Tensor]:
     if hasattr(layer, "unload_and_optionally_merge_module"):
         base = layer.unload_and_optionally_merge_module(merge, False, None)
     else:
-        if merge:
-            layer.merge()
+        # Adapters of mixed kinds wrap each other, and are merged from the inside out.
+        for each in reversed(list(layer.modules())) if merge else ():
+            if isinstance(each, BaseTunerLayer):
+                each.merge()
         base = layer.get_base_layer()
     return dict(base.named_parameters())
 
