@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import evtrain
-from evtrain_plugins import ClipNorm, Compile
+from evtrain_plugins import Capture, ClipNorm, Compile
 
 RATE = 1e-4
 
@@ -78,13 +78,22 @@ def hand_tuned(model, loss, data, device):
     return epoch
 
 
-def ours(model, loss, data, device, compiled=False, without=(), packs=(), stream=False):
+def ours(
+    model, loss, data, device, compiled=False, without=(), packs=(), stream=False, captured=False
+):
     if not stream:  # ready batches are wrapped only for Lightning's sake
         data = getattr(data, "batches", data)
-    packs = [ClipNorm(1.0), *packs, *[Compile()][:compiled]]
+    packs = [ClipNorm(1.0), *packs, *[Compile()][:compiled], *[Capture()][:captured]]
     trainer = evtrain.Trainer(
-        model, loss, adamw(model), packs=packs, without=without, device=device
+        model,
+        loss.bare if captured else loss,
+        adamw(model),
+        packs=packs,
+        without=without,
+        device=device,
     )
+    if captured:
+        trainer.on("pre_step", lambda event: loss.tick())
     marked = data if trainer.world.size == 1 else evtrain.per_rank(data)
     return lambda: trainer.fit(marked)
 

@@ -54,6 +54,7 @@ def line_up(workload):
     }
     contenders = {
         "evtrain": c.ours,
+        "evtrain, Capture()": partial(c.ours, captured=True),
         "Lightning": c.lightning,
         "Lightning, barebones": partial(c.lightning, barebones=True),
         "Accelerate": c.accelerate,
@@ -74,14 +75,18 @@ def timed(contender, workload, device):
     torch.manual_seed(0)
     model, calls, left = workload.model().to(device), [], 0
 
-    def loss(model, batch):
+    def tick():
         nonlocal left
         left -= 1
         if left in (0, workload.steps):
             torch.get_device_module(device).synchronize()
             calls.append(time.perf_counter())
+
+    def loss(model, batch):
+        tick()
         return classify(model, batch)
 
+    loss.tick, loss.bare = tick, classify  # for a replay, which calls no function
     train = contender(model, loss, workload.data(workload.steps + 2), device)
 
     def epoch():

@@ -85,3 +85,14 @@ class UpdateKernel:
 
     obstacle: Callable[[Any], str | None] = field(repr=False)
     queue_on_cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Replays:
+    """`run(name, work, tensors, settings, *numbers)` gives `work(*numbers)`, perhaps from a graph.
+
+    `work` must depend on nothing but the `tensors`' memory, the `settings` and the `numbers`. It
+    may get those as tensors on the device.
+    """
+
+    run: Callable[..., Any] = field(repr=False)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.bus import BaseEvent
+from evtrain.data.batches import first_tensor_size
 from evtrain.data.feed import Feed
 from evtrain.parallel.gradients import Gradients
 from evtrain.parallel.layout import Layout
@@ -119,6 +120,11 @@ class StepEvent(Event):
         return self._batches
 
     @property
+    def size(self) -> int:
+        """How many entries the first tensors of this rank's batches have, as a measure of work."""
+        return sum(map(first_tensor_size, self._batches))
+
+    @property
     def last_phase(self) -> bool:
         """Whether no other phase follows `phase` in this window."""
         phases = self.trainer.phases
@@ -139,7 +145,8 @@ class BatchEvent(Event):
 
     In training, `share` is the batch's part of the window's weight, and `last` marks the
     micro-batch whose backward pass reduces the gradients. `loss_scale`, `retain_graph` and
-    `create_graph` can be set before that pass.
+    `create_graph` can be set before that pass. Whoever looks into the forward pass sets `eager`
+    before it, so that it is not replayed from a recording.
     """
 
     batch: Any
@@ -155,6 +162,7 @@ class BatchEvent(Event):
     loss_scale: float = 1.0
     retain_graph: bool | None = None
     create_graph: bool = False
+    eager: bool = False
 
     @property
     def loss(self) -> Tensor:

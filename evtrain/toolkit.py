@@ -6,8 +6,8 @@ from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.runs import Saved, finished_in, saved_in
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
-from evtrain.data.batches import batch_size
-from evtrain.distributed.randomness import random_state_kept
+from evtrain.data.batches import batch_size, tensors_of
+from evtrain.distributed.randomness import GENERATORS, moved_generators, random_state_kept
 from evtrain.export.libraries import BY_TRAINER
 from evtrain.export.twin import make_twin, own_class
 from evtrain.export.weights import Lazy, Weights, computed_together
@@ -18,6 +18,7 @@ from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
 
 __all__ = [
     "BY_TRAINER",
+    "GENERATORS",
     "Encoder",
     "Folder",
     "Lazy",
@@ -38,8 +39,10 @@ __all__ = [
     "make_twin",
     "manifest",
     "means",
+    "moved_generators",
     "own_class",
     "random_state_kept",
     "saved_in",
+    "tensors_of",
     "under_autocast",
 ]

@@ -4,9 +4,10 @@ A name that only buys speed may be missing, and a slower public path then runs. 
 public counterpart. tests/test_torch_internals.py pins them on the oldest and the newest torch.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -37,6 +38,7 @@ def _foreach(method: str) -> Callable[..., Any]:
 
 foreach_norm, foreach_copy_, foreach_lerp_ = map(_foreach, ("norm", "copy_", "lerp_"))
 foreach_mul_, foreach_div_ = map(_foreach, ("mul_", "div_"))
+foreach_add_, foreach_mul, foreach_zero_ = map(_foreach, ("add_", "mul", "zero_"))
 foreach_clamp_min_, foreach_clamp_max_ = map(_foreach, ("clamp_min_", "clamp_max_"))
 
 # The kernels behind `fused=True`. Called directly, they skip the optimizer's sorting of its
@@ -276,3 +278,76 @@ def forget_forward_order(units: Iterable[Any]) -> None:
         state._comm_ctx.post_forward_order.clear()
         if (group := state._fsdp_param_group) is not None:
             group._post_forward_indices.clear()
+
+
+# What replaying a pass needs.
+
+# `Tensor.numpy`, even while Capture has put a watcher in its place.
+as_array: Callable[[Tensor], Any] = torch._C.TensorBase.numpy
+
+
+def in_dispatch_mode() -> bool:
+    """Whether someone, such as a FLOP counter, watches each operation."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def use_counter(tensor: Tensor) -> Callable[[], int]:
+    """A function that counts the tensors on this one's memory. Keep the tensor alive beside it."""
+    return functools.partial(torch._C._storage_Use_Count, tensor.untyped_storage()._cdata)
+
+
+def global_module_hooks() -> list[dict[Any, Any]]:
+    tables = vars(nn.modules.module).items()
+    return [
+        table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)
+    ]
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def below_autograd_and_autocast() -> AbstractContextManager[None]:
+    """Operations inside go straight to their kernels."""
+    return cast(AbstractContextManager[None], torch._C._ExcludeDispatchKeyGuard(_above_kernels()))
+
+
+@functools.cache
+def _above_kernels() -> Any:
+    keys: Any = torch._C.DispatchKey
+    skipped = torch._C.DispatchKeySet(keys.AutocastCPU)
+    return skipped.add(keys.AutogradFunctionality).add(keys.ADInplaceOrView)
+
+
+def bound_call(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """`op(*args, **kwargs)` for later, with no Python frame in between."""
+    return functools.partial(getattr(op, "_op", op), *args, **kwargs)
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation changes."""
+    arguments = op._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    # BatchNorm's schemas do not say so.
+    also = ("running_mean", "running_var") if given.get("training") else ()
+    return [given[a.name] for a in arguments if a.name in given and (a.is_write or a.name in also)]
+
+
+@functools.cache
+def out_variant(op: Any) -> tuple[Any, list[str]]:
+    """The overload that writes into given tensors, with their names. There may be none."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        outs = [each for each in other._schema.arguments if each.is_out]
+        if outs and inputs(other) == inputs(op) and all(str(a.type) == "Tensor" for a in outs):
+            return other, [each.name for each in outs]
+    return None, []

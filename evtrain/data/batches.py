@@ -46,6 +46,17 @@ def map_tensors(
     return other(value)
 
 
+def tensors_of(value: Any) -> list[Tensor]:
+    """Those that `map_tensors` would meet, in its order."""
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, value)
+    return tensors
+
+
+def first_tensor_size(batch: Any) -> int:
+    return next((tensor.numel() for tensor in tensors_of(batch)), 1)
+
+
 def cut_batch(batch: Any, pieces: int) -> list[Any]:
     """Up to so many smaller batches. A tensor of another length goes whole into each."""
     size = batch_size(batch) or 1

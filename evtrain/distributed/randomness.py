@@ -1,7 +1,7 @@
 """Seeding the random generators, and snapshots of them as plain data."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,6 +77,18 @@ def random_state_kept(device: torch.device | None = None) -> Iterator[None]:
         restore(before, device)
 
 
+def moved_generators(device: torch.device, own: Mapping[str, Any]) -> Callable[[], list[str]]:
+    """A function that names the generators, other than the device's, that have drawn since."""
+    names = {"python": "Python's", "numpy": "NumPy's", "cpu": "torch's CPU"}
+
+    def states() -> RandomState:
+        shared = {f"{names[k]} generator": v for k, v in capture().items() if k != device.type}
+        return shared | {name: state_of(generator) for name, generator in own.items()}
+
+    before = states()
+    return lambda: [name for name, state in states().items() if not _equal(state, before[name])]
+
+
 class Fork:
     """A copy of the global generators, which no draw made outside it can move."""
 
@@ -110,6 +122,8 @@ class Fork:
 def _equal(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, dict):
         return all(_equal(value, theirs[key]) for key, value in ours.items())
+    if isinstance(ours, tuple) and len(ours) < 8:  # as from a RandomState, with an array inside
+        return all(map(_equal, ours, theirs))
     return numpy.array_equal(ours, theirs) if isinstance(ours, numpy.ndarray) else ours == theirs
 
 

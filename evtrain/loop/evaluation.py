@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from evtrain import signals
+from evtrain.bus.plan import Plan
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer, to_device
 from evtrain.errors import ConfigError
@@ -176,8 +177,13 @@ class Evaluation:
             elif work.predicting:
                 work.outputs.append(to_device(agenda.plan.run[signals.forward](event), "cpu"))
             else:
-                work.weights.log(meter, batch, partial(agenda.plan.run[signals.forward], event))
+                work.weights.log(meter, batch, partial(_forward, agenda.plan, event))
                 agenda.plan.emit[signals.on_eval_batch](event)
+
+
+def _forward(plan: Plan, event: BatchEvent, watched: bool) -> Any:
+    event.eager = watched
+    return plan.run[signals.forward](event)
 
 
 def plain_call(model: nn.Module) -> LossFunction:

@@ -212,8 +212,9 @@ class Step:
 
     def forward_and_backward(self, event: BatchEvent) -> None:
         plan = self._agenda.filler_plan if event.filler else self._plan
+        event.eager |= (checking := self._window.notes.weights)
         plan.run[signals.forward](event)
-        if self._window.notes.weights:
+        if checking:
             self._check_weights(event)
         plan.emit[signals.pre_backward](event)
         loss = check_loss(event.loss, event.output)

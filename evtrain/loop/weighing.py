@@ -112,20 +112,20 @@ class MetricWeights:
         self._by_name: dict[str, Weigher] = {}
         self._watched, self._in_doubt = 0, False
 
-    def log(self, meter: Meter, batch: Any, forward: Callable[[], Any]) -> None:
-        """Run `forward`, and log its output."""
+    def log(self, meter: Meter, batch: Any, forward: Callable[[bool], Any]) -> None:
+        """Run `forward`, which is told whether it is watched, and log its output."""
         weigher, by_name, base = self.weigher, self._by_name, meter.weight
         self._watched += 1
         watching = self._watched <= CHECKED_WINDOWS and weigher.given in (None, "tokens")
         # Counted first, since the function may take its batch apart.
         tally = weigher.tally(batch) if watching or self._in_doubt else {}
         if not tally and not by_name:
-            meter.log_output(forward())
+            meter.log_output(forward(False))
             return
         weights = {name: own.weigh(batch) for name, own in by_name.items() if own.settled}
         watcher = MeanWatcher()
         with watcher.watching() if watching else nullcontext():
-            output = forward()
+            output = forward(watching)
         values, self._in_doubt = dict(scalars_of(output)), self._in_doubt and not tally
         for name, value in values.items():
             own = by_name.setdefault(name, Weigher(weigher.given))

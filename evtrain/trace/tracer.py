@@ -190,7 +190,7 @@ class Tracer:
             return call(event)
         self._search = search = NanSearch(self._trainer.model, self._sink, event.step)
         search.follow(event.batch, "the batch")
-        hooks.search = search
+        hooks.search, event.eager = search, True
         try:
             output = call(event)
         finally:

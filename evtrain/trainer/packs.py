@@ -50,6 +50,10 @@ class Pack:
     def setup(self, trainer: Any) -> None:
         """Called once, when all packs are declared: check, claim, or raise a `ConfigError`."""
 
+    def explain(self) -> Iterable[str]:
+        """Lines about what it has done, for `trainer.explain()`."""
+        return ()
+
     def handlers(self) -> Iterable[tuple[Any, Any]]:
         """Each marked handler with its mark."""
         return marked_handlers(self)

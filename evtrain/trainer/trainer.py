@@ -1,6 +1,7 @@
 """The trainer's public face."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,7 +16,7 @@ from evtrain.concerns import ModelParallel, Resumable, Sharding
 from evtrain.data.transfer import Transfer
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.world import world
-from evtrain.errors import ConfigError, Terminated, check_function, require_count
+from evtrain.errors import ConfigError, Terminated, check_function, printable, require_count
 from evtrain.events import LossFunction
 from evtrain.loop.changes import Changes
 from evtrain.loop.checks import check_model, check_optimizers, check_shardable, require_optimizers
@@ -97,6 +98,7 @@ class Trainer(Verbs):
         self.mesh = Mesh(self.world)
         self.prepared = False
         self._calls = 0  # public ones that are under way, one inside another
+        self._collected: list[tuple[str, Any]] | None = None
         self._assemble_loop()
         self.packs: list[Pack] = []
         self._declarers: dict[type, Pack] = {}
@@ -228,7 +230,19 @@ class Trainer(Verbs):
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""
-        self._reporter.meter.log(name, value)
+        if self._collected is None:
+            self._reporter.meter.log(name, value)
+        else:
+            self._collected.append((name, value))
+
+    @contextmanager
+    def collecting_logs(self) -> Iterator[list[tuple[str, Any]]]:
+        """For packs that run the loss function themselves: inside, `log` only fills this list."""
+        outside, self._collected = self._collected, []
+        try:
+            yield self._collected
+        finally:
+            self._collected = outside
 
     def freeze(self, *patterns: str) -> None:
         """Stop training the parameters or modules that match these globs, or all of them.
@@ -256,6 +270,9 @@ class Trainer(Verbs):
             f"{processes} on {self.device.type}, accumulate={self.accumulate}",
             f"packs: {', '.join(map(repr, self.packs)) or 'none'}",
             f"update: {explain_order(self, self._step.norm_reader)}",
+        ]
+        heading += [
+            f"{pack!r}: {printable(line)}" for pack in self.packs for line in pack.explain()
         ]
         return "\n".join([*heading, *self.bus.plan.describe()])
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from evtrain_plugins.averaging import EMA as EMA
     from evtrain_plugins.averaging import SWA as SWA
+    from evtrain_plugins.capture import Capture as Capture
     from evtrain_plugins.checkpoint import Checkpoint as Checkpoint
     from evtrain_plugins.clip import ClipNorm as ClipNorm
     from evtrain_plugins.clip import ClipValue as ClipValue
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "ActivationCheckpointing": "recompute",
     "AutoMicrobatch": "microbatch",
+    "Capture": "capture",
     "Checkpoint": "checkpoint",
     "ClipNorm": "clip",
     "ClipValue": "clip",

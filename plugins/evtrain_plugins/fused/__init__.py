@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from evtrain import Pack, Trainer, replace, torch_internals
-from evtrain.concerns import BatchReading, UpdateKernel
+from evtrain.concerns import BatchReading, Replays, UpdateKernel
 from evtrain.events import BackwardEvent, UpdateEvent
 from evtrain_plugins.fused.kernels import Stepper, obstacle
 
@@ -38,7 +38,8 @@ class Fused(Pack):
     def step(self, event: UpdateEvent) -> None:
         optimizer = event.optimizer
         if (stepper := self._steppers.get(optimizer)) is None:
-            stepper = self._steppers[optimizer] = Stepper(optimizer, event.trainer.device)
+            device, replays = event.trainer.device, event.trainer.declared(Replays)
+            stepper = self._steppers[optimizer] = Stepper(optimizer, device, replays)
         if not stepper.step(event.gradients.divisor, event.gradients.skip):
             event.step_optimizer()
 

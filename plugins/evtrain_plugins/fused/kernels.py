@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from evtrain import torch_internals
+from evtrain.concerns import Replays
 from evtrain.torch_internals import local
 
 Group = dict[str, Any]
@@ -23,10 +25,13 @@ _KERNELS = {
     SGD: torch_internals.fused_sgd_,
 }
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
+# What the kernels read from a group, besides the rate.
+_SETTINGS = ["betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"]
+_SETTINGS += ["momentum", "dampening", "nesterov"]
 _CHOICES = ("fused", "foreach", "differentiable", "capturable", "amsgrad")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Call:
     """A kernel's lists, for the parameters of one group that share a device and dtype."""
 
@@ -60,8 +65,8 @@ def obstacle(optimizer: Optimizer) -> str | None:
 class Stepper:
     """Keeps the lists from step to step, for as long as nothing in them has been replaced."""
 
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device = optimizer, device
+    def __init__(self, optimizer: Optimizer, device: torch.device, replays: Replays | None) -> None:
+        self._optimizer, self._device, self._replays = optimizer, device, replays
         self._has_kernel = bool(_KERNELS.get(type(optimizer)))
         self._kernel = _sgd if type(optimizer) is SGD else _adam
         self._calls: list[_Call] | None = None
@@ -83,7 +88,7 @@ class Stepper:
             self._prepare()
         if self._calls is None:
             return False
-        gradients = list(map(_gradients, self._calls))
+        gradients: list[Any] = list(map(_gradients, self._calls))
         if None in gradients:
             return False
         for index, call in enumerate(self._calls):
@@ -97,7 +102,13 @@ class Stepper:
                 # The kernel would round otherwise than a clip that handlers can see.
                 torch_internals.foreach_div_(own, scale)
                 scale = None
-            self._kernel(call, own, scale, flag)  # type: ignore[arg-type]
+            rate = call.group["lr"]
+            if self._replays is None:
+                self._kernel(call, own, scale, flag, rate)
+            else:
+                settings = [call, *map(call.group.get, _SETTINGS)]
+                work, tensors = partial(self._kernel, call, own), call.pieces + own
+                self._replays.run((self, index), work, tensors, settings, scale, flag, rate)
         return True
 
     def _lacks_state(self) -> bool:
@@ -225,7 +236,7 @@ def _steps(optimizer: Optimizer, parameters: list[Tensor]) -> Tensor:
 
 
 def _adam(
-    call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None
+    call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None, rate: Any
 ) -> None:
     group, (means, squares, maxima, steps) = call.group, call.state
     beta1, beta2 = group["betas"]
@@ -240,7 +251,7 @@ def _adam(
         squares,
         maxima,
         steps,
-        lr=group["lr"],
+        lr=rate,
         beta1=beta1,
         beta2=beta2,
         weight_decay=group["weight_decay"],
@@ -252,7 +263,9 @@ def _adam(
     )
 
 
-def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None) -> None:
+def _sgd(
+    call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor | None, rate: Any
+) -> None:
     group = call.group
     torch_internals.fused_sgd_(
         call.pieces,
@@ -260,7 +273,7 @@ def _sgd(call: _Call, gradients: list[Tensor], divisor: Tensor | None, skip: Ten
         call.state[0],
         weight_decay=group["weight_decay"],
         momentum=group["momentum"],
-        lr=group["lr"],
+        lr=rate,
         dampening=group["dampening"],
         nesterov=group["nesterov"],
         maximize=group["maximize"],

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from evtrain import ConfigError, Pack, Trainer, on, wrap
 from evtrain.errors import printable, require_count
 from evtrain.events import (
-    BatchEvent,
     EvalEvent,
     Event,
     ExceptionEvent,
@@ -124,12 +123,6 @@ class Logger(Pack):
     @wrap("step")
     def count_flops(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         self._vitals.flops.around_step(event, proceed)
-
-    @wrap("forward")
-    def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
-        if event.training:
-            self._vitals.flops.note_batch(event.batch)
-        proceed()
 
     @wrap("optimizer_step", queued=True)
     def note_rates(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:

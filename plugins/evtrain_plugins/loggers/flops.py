@@ -4,9 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from evtrain import map_tensors
 from evtrain.events import StepEvent
 from evtrain.torch_internals import DispatchMode, is_recomputing
 
@@ -55,12 +52,12 @@ class Flops:
     def __init__(self) -> None:
         # By the phase and the number of trained parameters. Checkpoints keep it.
         self.per_entry: dict[str, float] = {}
-        self.total, self._entries = 0.0, 0
+        self.total = 0.0
         self._version = self._trained = 0
         self._counter: _Counter | None = None
 
     def around_step(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
-        layout, self._entries = event.trainer.layout, 0
+        layout, size = event.trainer.layout, event.size
         if layout.version != self._version:
             self._trained = sum(each.requires_grad for each in layout.parameters.values())
             self._version = layout.version
@@ -73,18 +70,11 @@ class Flops:
                     proceed()
             finally:
                 self._counter = None
-            if self._entries and event.reason is None:
-                self.per_entry[key] = counter.flops / self._entries
-        self.total += self._entries * self.per_entry.get(key, 0.0)
+            if size and event.reason is None:
+                self.per_entry[key] = counter.flops / size
+        self.total += size * self.per_entry.get(key, 0.0)
 
     def pause(self) -> None:
         """An optimizer's matrix products are not the model's."""
         if self._counter is not None:
             self._counter.paused = True
-
-    def note_batch(self, batch: Any) -> None:
-        if self._counter is not None:
-            self._counter.paused = False  # the optimizer may have called a closure
-        tensors: list[Tensor] = []
-        map_tensors(tensors.append, batch)
-        self._entries += tensors[0].numel() if tensors else 1

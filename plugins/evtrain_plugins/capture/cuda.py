@@ -1,0 +1,70 @@
+"""All of Capture's calls to CUDA."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from evtrain.torch_internals import clear_cublas_workspaces
+
+
+class CudaGraphs:
+    """Records on a stream of its own, into one pool of memory that all its graphs share."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self.capacity = torch.cuda.get_device_properties(device).total_memory
+        self.start_again()
+
+    def start_again(self) -> None:
+        """A pool cannot be used again once its last graph is gone."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def allocated(self) -> int:
+        """A number of bytes that rises by what a recording takes."""
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._device)
+
+    def same_kernels(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a pass runs the kernels that a replay does, as it always does here."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """A pass inside runs just as a recorded one does."""
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """What `work` returns, and the function that replays it."""
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        # A cuBLAS workspace from outside the pool would be baked in, and anyone may free it.
+        clear_cublas_workspaces()
+        generator = torch.cuda.default_generators[stream.device_index]
+        sound, mode = generator.clone_state(), torch.cuda.get_sync_debug_mode()
+        try:
+            # The outer context restores the stream, which torch.cuda.graph does not after a
+            # failure. thread_local lets a loader's pinning thread and a checkpoint's writer go on.
+            with (
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, self._pool, stream, "thread_local"),
+            ):
+                torch.cuda.set_sync_debug_mode("error")  # so host reads raise before CUDA sees them
+                try:
+                    result = work()
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+        except torch.AcceleratorError:
+            generator.graphsafe_set_state(
+                sound
+            )  # or it believes for ever that it is being captured
+            raise
+        finally:
+            clear_cublas_workspaces()
+        return result, graph.replay

@@ -1,0 +1,51 @@
+"""Telling the user's own code from that of libraries, for messages that name a line."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from types import FrameType
+from typing import Any
+
+import torch
+
+import evtrain
+import evtrain_plugins
+
+_MACHINERY = tuple(f"{each.__path__[0]}{os.sep}" for each in (torch, evtrain, evtrain_plugins))
+_LOOP = f"{evtrain.__path__[0]}{os.sep}bus{os.sep}"
+_LIBRARIES = (
+    *_MACHINERY,
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+)
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
+def user_line() -> str:
+    """The user's innermost line that is running, and that of a library which it has called."""
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None and not (filename := frame.f_code.co_filename).startswith(_LOOP):
+        if is_users(filename):
+            own = f"{filename}:{frame.f_lineno}"
+            return f"{own}, through {library}," if library else own
+        if library is None and "-packages" in filename and not filename.startswith(_MACHINERY):
+            library = f"{filename.rpartition(f'-packages{os.sep}')[2]}:{frame.f_lineno}"
+        frame = frame.f_back
+    return library or "the loss function"
+
+
+def definition(function: Any) -> str:
+    """Where a function begins."""
+    while isinstance(function, functools.partial) or hasattr(function, "__wrapped__"):
+        function = getattr(function, "__wrapped__", None) or function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)

@@ -1,0 +1,308 @@
+"""What a replay would freeze runs eagerly, is recorded anew, or is an error that names its line."""
+
+import inspect
+import itertools
+import random
+import types
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import evtrain
+from evtrain import ConfigError
+from evtrain_plugins import Capture, OwnLosses, SetAttribute
+from tests.helpers import Net, assert_same, mse, quiet
+from tests.plugins.test_capture import DATA, ROUNDING, both, noisy
+
+pytestmark = pytest.mark.device
+HERE = "test_capture_traps.py"
+
+
+def python_draw():
+    return lambda model, batch: mse(model, batch) * (2 if random.random() < 0.1 else 1)
+
+
+def numpy_draw():
+    return lambda model, batch: mse(model, batch) * (2 if numpy.random.rand() < 0.1 else 1)
+
+
+def own_draw():
+    generator = numpy.random.default_rng(0)
+    return lambda model, batch: mse(model, batch) * (2 if generator.random() < 0.1 else 1)
+
+
+def torch_draw():
+    return lambda model, batch: mse(model, batch) * (2 if torch.rand(()) < 0.1 else 1)
+
+
+def counter():
+    calls = 0
+
+    def loss(model, batch):
+        nonlocal calls
+        calls += 1
+        return mse(model, batch) * (1 if calls < 9 else 2)
+
+    return loss
+
+
+def hidden_counter():
+    calls = itertools.count(1)
+    return lambda model, batch: mse(model, batch) / next(calls)
+
+
+def item():
+    return lambda model, batch: mse(model, batch) / mse(model, batch).item()
+
+
+def tolist():
+    return lambda model, batch: mse(model, batch) * (2 if batch[0].tolist()[0][0] > 1 else 1)
+
+
+def mask():
+    return lambda model, batch: model(batch[0])[batch[1] > -1].square().mean()
+
+
+def memory():
+    kept = [None]
+
+    def loss(model, batch):
+        prediction, before = model(batch[0]), kept[0]
+        kept[0] = prediction.detach()
+        return F.mse_loss(prediction, batch[1] if before is None else before)
+
+    return loss
+
+
+def in_place():
+    return lambda model, batch: F.mse_loss(model(batch[0].mul_(0.5)), batch[1])
+
+
+def closed_over_weight():
+    weights = []
+
+    def loss(model, batch):
+        weights[:] = weights or [model.head.weight]
+        return mse(model, batch) + weights[0].square().sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (python_draw, "draws from Python's generator"),
+        (numpy_draw, "draws from NumPy's generator"),
+        (own_draw, "draws from generator"),
+        (torch_draw, "reads a tensor's values on the host"),
+        (counter, "changes calls"),
+        (hidden_counter, "with other numbers, each time"),
+        (item, "reads a tensor's values on the host"),
+        (tolist, "reads a tensor's values on the host"),
+        (mask, "reads a tensor's values on the host"),
+        (memory, "changes kept[0]"),
+        (in_place, "changes the batch in place"),
+        (closed_over_weight, "differs from an eager pass"),
+    ],
+)
+def test_it_runs_eagerly_and_says_once_where_and_why(make, cause, caplog):
+    trainers = []
+    for packs in ([capture := Capture()], []):
+        trainers.append(quiet(Net(), make(), packs=packs))
+        evtrain.seed(1)
+        trainers[-1].fit([(x.clone(), y) for x, y in DATA], epochs=2)
+    assert_same(*trainers, tolerance=ROUNDING)
+    assert capture.replayed == 0
+    (message,) = caplog.messages
+    lines, first = inspect.getsourcelines(make)
+    assert any(f"{HERE}:{first + offset} " in message for offset in range(len(lines)))
+    assert cause in message
+    assert cause in trainers[0].explain()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.factor, self.by_name = noisy(), 1.0, {"default": 1.0}
+        self.config = types.SimpleNamespace(shift=0.0)
+
+    def forward(self, x):
+        return self.inner(x) * self.factor * self.by_name["default"] + self.config.shift
+
+
+def moved(model):
+    model.inner[0].weight.data = model.inner[0].weight.data * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "factor", 2.0),
+        lambda model: model.by_name.update(default=2.0),
+        lambda model: setattr(model.config, "shift", 1.0),
+        lambda model: setattr(model.inner[2], "p", 0.5),
+        lambda model: model.inner[1].eval(),
+        lambda model: model.inner[0].requires_grad_(False),
+        lambda model: setattr(model.inner[1], "running_mean", model.inner[1].running_mean + 1),
+        lambda model: model.inner[0].register_forward_hook(lambda module, x, y: y.relu()),
+        moved,
+    ],
+)
+def test_after_a_change_to_the_model_it_is_recorded_anew(change):
+    def before(trainer):
+        trainer.on("post_step", lambda event: change(event.model), once=6)
+
+    capture, *_ = both(Scaled, before=before)
+    assert capture.replayed == 3 + 3
+
+
+SETTINGS = {"factor": 1}
+
+
+def test_so_it_is_after_a_change_to_what_the_function_names():
+    options = types.SimpleNamespace(loss=types.SimpleNamespace(power=1))
+
+    def helper(value):
+        return value**options.loss.power
+
+    def before(trainer):
+        SETTINGS["factor"], options.loss.power = 1, 1
+        trainer.on("post_step", lambda event: SETTINGS.update(factor=2), once=4)
+        trainer.on("post_step", lambda event: setattr(options.loss, "power", 2), once=8)
+
+    capture, *_ = both(loss=lambda m, b: helper(mse(m, b)) * SETTINGS["factor"], before=before)
+    assert capture.replayed == 3
+
+
+def test_what_changes_at_every_step_is_named(caplog):
+    def loss(model, batch):
+        return mse(model, batch) * (1 if model.trainer.state.step < 20 else 2)
+
+    def before(trainer):
+        trainer.model.trainer = trainer
+
+    both(Scaled, loss, before=before, fit={"epochs": 2})
+    both(Scaled, packs=lambda: [SetAttribute("factor", lambda state: 1 / (1 + state.step))])
+    assert ["trainer.state.step" in caplog.messages[0], "model.factor" in caplog.messages[1]] == [
+        True
+    ] * 2
+
+
+def test_a_tensor_that_is_filled_in_place_is_replayed():
+    def build():
+        (model := Scaled()).factor = torch.ones((), device=evtrain.world().device)
+        return model
+
+    ramp = lambda: [SetAttribute("factor", lambda state: 1 / (1 + state.step))]  # noqa: E731
+    assert both(build, packs=ramp)[0].replayed == 9
+
+
+def test_tensors_that_hooks_and_modules_keep_are_never_stale(caplog):
+    class Own(nn.Linear):
+        def forward(self, x):
+            self.loss = (y := super().forward(x)).abs().mean()
+            return y
+
+    def hooked():
+        collected.append(own := [None] * 1000)
+        places = itertools.count()
+        (model := Net()).head.register_forward_hook(
+            lambda m, x, y: own.__setitem__(next(places), y.detach())
+        )
+        return model
+
+    collected = []
+    both(lambda: nn.Sequential(Net(), Own(3, 3)), OwnLosses(mse))
+    both(hooked)
+    torch.testing.assert_close(*(each[:12] for each in collected))
+    assert "makes a tensor that is kept after the pass" in caplog.messages[1]
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, strength):
+        context.strength = strength
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * -context.strength, None
+
+
+@pytest.mark.parametrize("steps", [12, 40])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_change_that_nothing_foresaw_is_an_error_that_names_the_line(steps, where, monkeypatch):
+    import os
+
+    def loss(model, batch):
+        strength = float(os.getenv("STRENGTH", "1"))
+        if where == "backward":
+            return Reverse.apply(mse(model, batch), strength)
+        return mse(model, batch) * strength
+
+    trainer = quiet(Net(), loss, packs=[Capture()])
+    trainer.on("post_step", lambda event: monkeypatch.setenv("STRENGTH", "2"), once=8)
+    line = loss.__code__.co_firstlineno + (4 if where == "forward" else 0)
+    with pytest.raises(ConfigError, match=rf"out of date: .*{HERE}:{line} now .* Steps since 3 "):
+        trainer.fit(DATA, steps=steps)
+    assert trainer.state.step == min(steps - 1, 19)
+
+
+def test_a_new_function_for_each_pass_and_a_batch_of_objects(caplog):
+    def before(trainer):
+        @trainer.wrap("forward")
+        def anew(event, proceed):
+            event.fn = lambda model, batch: mse(model, batch) * (1 + event.step % 2)
+            proceed()
+
+    both(before=before, fit={"epochs": 6})
+    both(loss=lambda model, batch: mse(model, batch[:2]), data=[(*each, object()) for each in DATA])
+    assert ["a new function" in caplog.messages[0], "holds a object" in caplog.messages[1]] == [
+        True
+    ] * 2
+
+
+def test_a_cache_in_the_output_is_not_handed_out_stale():
+    trainer = quiet(
+        Net(),
+        lambda m, b: {"loss": mse(m, b), "cache": types.SimpleNamespace(a=1)},
+        packs=[Capture()],
+    )
+    trainer.on("post_backward", lambda event: event.output["cache"].a)
+    with pytest.raises(ConfigError, match="cannot give back the SimpleNamespace"):
+        trainer.fit(DATA)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(5, 3),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 3)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)),
+        lambda: nn.Sequential(nn.LazyLinear(4), nn.RReLU(), nn.Linear(4, 3)),
+        lambda: nn.Sequential(
+            nn.Linear(5, 4), nn.TransformerEncoderLayer(4, 2, 8), nn.Linear(4, 3)
+        ),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (1, 5)),
+            nn.Conv1d(1, 3, 2),
+            nn.InstanceNorm1d(3, track_running_stats=True),
+            nn.MaxPool1d(4),
+            nn.Flatten(),
+        ),
+    ],
+)
+def test_layers_with_ways_of_their_own(layer):
+    def build():
+        torch.manual_seed(0)
+        return layer()
+
+    def loss(model, batch):
+        output = model(batch[0])
+        return F.mse_loss(output[0] if isinstance(output, tuple) else output, batch[1])
+
+    capture, *_ = both(build, loss, tolerance=1e-6)
+    assert capture.replayed >= 8 or isinstance(build(), nn.LSTM), capture.eager
