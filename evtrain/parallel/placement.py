@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from evtrain import torch_internals
 from evtrain.distributed.randomness import random_state_kept, seed_all
-from evtrain.errors import ConfigError
+from evtrain.errors import ConfigError, unfit_signature
 from evtrain.parallel.blocks import find_blocks
 from evtrain.parallel.drift import checksum
 from evtrain.parallel.layout import ModelOwner
@@ -87,10 +87,13 @@ def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
         if hasattr(module, method):
             getattr(module, method)()
             break
+    if hasattr(type(module), "init_non_persistent_buffers"):  # timm's protocol
+        above[0].init_non_persistent_buffers()
     # peft's layers have the names of torch's, and pass on their base's weight.
     for ancestor in () if _is_lora(module) else above:
         if hasattr(type(ancestor), "_init_weights"):  # not what a wrapper passes on
-            ancestor._init_weights(module)
+            if not unfit_signature(ancestor._init_weights, "module"):  # some of timm's take more
+                ancestor._init_weights(module)
             break
     for (key, layer), count in zip(adapted, writes, strict=True):
         # An initialiser that sweeps over all layers must not leave an adapter with an effect.

@@ -220,6 +220,15 @@ def test_a_timm_model_loads_by_its_hub_name():
     assert_equal(loaded(model, Pretrained("timm/resnet18.a1_in1k")), expected)
 
 
+@pytest.mark.parametrize("name", ["maxvit_pico_rw_256", "swinv2_tiny_window8_256"])
+def test_a_timm_model_computes_the_buffers_that_are_not_stored(name, tmp_path):
+    timm = pytest.importorskip("timm")
+    save_file((expected := timm.create_model(name)).state_dict(), tmp_path / "model.safetensors")
+    with FSDP().init_context():
+        model = timm.create_model(name)
+    assert_equal(loaded(model, Pretrained(tmp_path)), expected)
+
+
 def rewrite(folder, change):
     state = load_file(folder / "model.safetensors")
     save_file({key: value.clone() for key, value in change(state).items()}, folder / "new")
@@ -243,6 +252,10 @@ def test_a_bin_file_with_legacy_names_loads(is_archive, tmp_path):
     }
     torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_archive)
     (tmp_path / "model.safetensors").unlink()
+    if not is_archive and torch.__version__ >= "2.16":  # which cannot read that safely
+        with pytest.raises(ConfigError, match="not in the zipfile format"):
+            loaded(empty(kind, tmp_path), Pretrained(tmp_path))
+        return
     assert_equal(loaded(empty(kind, tmp_path), Pretrained(tmp_path)), expected)
 
 

@@ -118,6 +118,12 @@ def test_two_models_in_a_file_need_a_choice(own, tmp_path):
     assert_same(filled(path, prefix=own), Net(5), tolerance=0)
 
 
+def test_a_checkpoint_of_our_own_is_left_to_the_trainer(tmp_path):
+    quiet(Net()).save(tmp_path / "run")
+    with pytest.raises(ConfigError, match=r"trainer\.load"):
+        filled(tmp_path / "run")
+
+
 def test_a_pickled_model_is_refused(tmp_path):
     torch.save(Net(), tmp_path / "model.pt")
     with pytest.raises(ConfigError, match="no dictionary of tensors"):
@@ -141,6 +147,22 @@ def test_a_mask_of_all_false_and_extra_state_load(tmp_path):
     trainer = filled(tmp_path, Masked)
     assert_same(trainer, expected, tolerance=0)
     assert trainer.model.count == 7
+
+
+def test_a_tensor_that_missed_the_meta_device_is_not_initialised_over(tmp_path):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.legacy = nn.Parameter(torch.Tensor(3))
+            self.register_buffer("table", torch.empty(3), persistent=False)
+            self.reset_parameters()
+
+        def reset_parameters(self):
+            nn.init.normal_(self.legacy)
+            nn.init.ones_(self.table)
+
+    torch.save((expected := Mixed()).state_dict(), tmp_path / "weights.pt")
+    assert_same(filled(tmp_path / "weights.pt", Mixed), expected, tolerance=0)
 
 
 def test_a_recurrent_layer_loads_and_runs(tmp_path):

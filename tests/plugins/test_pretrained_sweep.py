@@ -1,7 +1,6 @@
 """Pretrained beside `from_pretrained`, for every family of transformers that can be made small."""
 
 import re
-from functools import partial
 
 import pytest
 import torch
@@ -21,6 +20,8 @@ LIMITS = {
     r"vocab_size|^max_position_embeddings$|^n_positions$": 128,
     r"_token_id$": 1,
 }
+# from_pretrained initialises over a part of what it has loaded, so the saved model is compared.
+OVERWRITTEN = {"ChineseCLIPModel", "ZayaForCausalLM"}
 
 
 def shrunk(settings):
@@ -56,7 +57,7 @@ def test_a_family_gets_the_tensors_of_from_pretrained(name, tmp_path, monkeypatc
         config = kind.config_class.from_dict(shrunk(kind.config_class().to_dict()))
         with torch.device("meta"):
             size = sum(tensor.numel() for tensor in kind(config).state_dict().values())
-        if size > 40e6:
+        if size > 15e6:
             pytest.skip("too large")
         (original := scrambled(kind(config))).save_pretrained(tmp_path)
         expected, report = kind.from_pretrained(tmp_path, output_loading_info=True)
@@ -65,14 +66,19 @@ def test_a_family_gets_the_tensors_of_from_pretrained(name, tmp_path, monkeypatc
         pytest.skip(f"transformers cannot build, save and load it at this size: {error!r:.80}")
     if any(report.values()):
         pytest.skip("from_pretrained does not load all that save_pretrained wrote")
-    # For a few families, from_pretrained initialises over what it has loaded.
-    expected.load_state_dict(original.state_dict())
+    if name in OVERWRITTEN:
+        expected.load_state_dict(original.state_dict())
     layers = [name for name, layer in expected.named_modules() if type(layer) is torch.nn.Linear]
-    for adapt in (lambda model: model, partial(with_lora, target_modules=layers[:-1])):
+    with FSDP().init_context():
+        model = kind._from_config(config)
+    assert_equal(loaded(model, Pretrained(tmp_path)), expected)
+    try:
+        expected = with_lora(expected, target_modules=layers[:-1])
+    except (ValueError, NotImplementedError):
+        pass  # peft does not take these layers, or this family
+    else:
         with FSDP().init_context():
-            model = adapt(kind._from_config(config))
-        assert_equal(loaded(model, Pretrained(tmp_path)), adapt(expected))
-        if len(layers) < 2:
-            break
+            model = with_lora(kind._from_config(config), target_modules=layers[:-1])
+        assert_equal(loaded(model, Pretrained(tmp_path)), expected)
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()

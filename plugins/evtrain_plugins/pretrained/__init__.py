@@ -78,6 +78,7 @@ class Pretrained(Pack):
         changes.untie(root, sources, trainer.optimizers)
         if changes.load_real(model, sources):
             _filled.add(root)
+        changes.defer(model, sources)
         self._fillers[model] = _Filler(model, root, sources)
 
     @wrap("initialize", fillers=True)

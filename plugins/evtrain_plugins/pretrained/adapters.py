@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from evtrain import ConfigError
 from evtrain.errors import printable
-from evtrain.torch_internals import COMPILED_CHILD, is_persistent, version
+from evtrain.toolkit import make_twin
+from evtrain.torch_internals import COMPILED_CHILD, own_children, version, without_weak_references
 from evtrain_plugins.pretrained.files import Stored
 
 # The methods whose first values do not depend on the base's weights, or are mended by `derive`.
@@ -50,42 +51,27 @@ def _wrapped(module: Any) -> list[nn.Module]:
     return [] if base_model(module) is module else [base_model(module)]
 
 
-def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Unlike `named_children`, with each name of a child that has several."""
-    named = module.named_modules(remove_duplicate=False)
-    return ((name, child) for name, child in named if name and "." not in name)
-
-
 def plain_paths(module: nn.Module, path: str = "") -> Iterator[tuple[nn.Module, str]]:
     """Each module that is no adapter's, with its name before peft as a prefix of its keys."""
     for inner in (wrapped := _wrapped(module)):
         yield from plain_paths(inner, path)
     if not wrapped:
         yield module, path
-        for name, child in _children(module):
-            yield from plain_paths(child, f"{path}{name}.")
+        # Not named_children, which gives a child only one of its names.
+        for name, child in own_children(module).items():
+            yield from plain_paths(child, f"{path}{name}.") if child is not None else ()
 
 
-def skeleton(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
-    """A copy on the meta device without peft's wrappers, which sharding will not change."""
-    if wrapped := _wrapped(module):
-        return skeleton(wrapped[0], twins)
-
-    def twin_of(tensor: Tensor) -> Any:
-        empty = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
-        is_parameter = isinstance(tensor, nn.Parameter)
-        return twins.setdefault(id(tensor), nn.Parameter(empty, False) if is_parameter else empty)
-
-    twin = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    for name, child in _children(module):
-        twin.add_module(name, skeleton(child, twins))
-    for name, tensor in own_tensors(module):
-        if isinstance(tensor, nn.Parameter):
-            twin.register_parameter(name, twin_of(tensor))
-        else:
-            twin.register_buffer(name, twin_of(tensor), is_persistent(module, name))
-    vars(twin).update(vars(module) | vars(twin))
+def skeleton(model: nn.Module) -> nn.Module:
+    """A copy with empty parameters and without peft's wrappers, which sharding will not change."""
+    twin: nn.Module = make_twin(
+        model,
+        lambda tensor: torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta"),
+        lambda module: next(iter(_wrapped(module)), None),
+    )
+    for module in twin.modules():
+        with without_weak_references(module):
+            pass  # they were copied, and now lead to its own weights
     return twin
 
 

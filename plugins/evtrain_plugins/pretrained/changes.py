@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain import ConfigError
+from evtrain.torch_internals import without_weak_references
 from evtrain_plugins.pretrained import adapters, library
 from evtrain_plugins.pretrained.files import Stored
 from evtrain_plugins.pretrained.matching import Slot
@@ -33,7 +34,7 @@ def untie(root: nn.Module, sources: dict[Slot, Stored], optimizers: Sequence[Opt
                 kept[found] = _beside(tensor, optimizers, slot.key)
             setattr(slot.module, slot.key, kept[same or found])
         if len(kept) > 1:
-            library.forget_broken_ties(root, adapters.skeleton(root, {}))
+            library.forget_broken_ties(root, adapters.skeleton(root))
 
 
 def _are_equal(one: Stored, other: Stored) -> bool:
@@ -85,6 +86,24 @@ def load_real(model: nn.Module, sources: dict[Slot, Stored]) -> bool:
             is_new = adapters.is_untrained(layer)
             adapters.derive(layer, real.keys() & own if is_new else own)
     return bool(real)
+
+
+def defer(model: nn.Module, sources: dict[Slot, Stored]) -> None:
+    """In a model that is partly on the meta device, move all stored tensors there.
+
+    Initialisers have yet to run, and would write over them. Such a mix is no rarity, since
+    `torch.Tensor(size)` ignores the meta device.
+    """
+    if not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        return
+    for slot in sources:
+        if not (tensor := slot.tensor).is_meta and not hasattr(tensor, "ds_shape"):
+            empty = torch.empty_like(tensor, device="meta")
+            if isinstance(tensor, nn.Parameter):
+                empty = nn.Parameter(empty, tensor.requires_grad)
+            vars(empty).update(vars(tensor))
+            with without_weak_references(slot.module):
+                torch.utils.swap_tensors(tensor, empty)
 
 
 def _whole(tensors: list[Any]) -> AbstractContextManager[Any]:

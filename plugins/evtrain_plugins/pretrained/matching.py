@@ -41,7 +41,7 @@ class Matching:
     """The names by which a file may know each of a model's tensors."""
 
     def __init__(self, root: nn.Module, key_mapping: dict[str, str] | None) -> None:
-        self._root, self._plain = root, adapters.skeleton(root, {})
+        self._root, self._plain = root, adapters.skeleton(root)
         # The file of a peft model has the names with its wrappers, and any other those without.
         self._names: dict[Slot, list[str]] = defaultdict(list)
         for name, slot in slots_of(root).items():

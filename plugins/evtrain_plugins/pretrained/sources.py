@@ -9,6 +9,7 @@ from torch import nn
 
 from evtrain import ConfigError
 from evtrain.errors import require_extra
+from evtrain.toolkit import manifest
 from evtrain_plugins.pretrained import adapters, library
 
 
@@ -42,6 +43,11 @@ class Source:
 
     def weights(self, model: nn.Module) -> list[Path]:
         local, is_library = self.local, library.is_transformers_model(model)
+        if local is not None and (local / manifest.NAME).is_file():
+            raise ConfigError(
+                f"{local} is a checkpoint of evtrain's. Leave Pretrained out, and call "
+                "trainer.load(path, weights_only=True)."
+            )
         if local is not None and (local.is_file() or (local / ".metadata").is_file()):
             return [local]
         if is_library and (local is None or self.variant or self.file("config.json")):
