@@ -253,7 +253,7 @@ def without_weak_references(module: nn.Module) -> Iterator[None]:
     if not isinstance(module, nn.RNNBase):
         yield
         return
-    module._flat_weight_refs = []
+    module._flat_weight_refs.clear()
     yield
     module._init_flat_weights()
 

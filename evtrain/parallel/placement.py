@@ -89,8 +89,10 @@ def reset_module(model: nn.Module, module: nn.Module, name: str) -> None:
             break
     if hasattr(type(module), "init_non_persistent_buffers"):  # timm's protocol
         above[0].init_non_persistent_buffers()
-    # peft's layers have the names of torch's, and pass on their base's weight.
-    for ancestor in () if _is_lora(module) else above:
+    # The model's own initialiser would take an adapter's layers for its own, by their names.
+    depth = next((n for n, each in enumerate(above) if _is_lora(each)), None)
+    is_adapter = depth is not None and (depth == 0 or path[-depth] != "base_layer")
+    for ancestor in () if is_adapter else above:
         if hasattr(type(ancestor), "_init_weights"):  # not what a wrapper passes on
             if not unfit_signature(ancestor._init_weights, "module"):  # some of timm's take more
                 ancestor._init_weights(module)
