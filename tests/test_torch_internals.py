@@ -10,7 +10,7 @@ from evtrain import torch_internals
 from tests.helpers import ROOT, run_python
 
 # Those of other libraries: namedtuple, sys, os, transformers and torchmetrics.
-NOT_TORCHS = {"_asdict", "_make", "_replace", "_current_frames", "_exit"}
+NOT_TORCHS = {"_asdict", "_make", "_replace", "_current_frames", "_getframe", "_exit"}
 NOT_TORCHS |= {"_init_weights", "_update_count"}
 
 
