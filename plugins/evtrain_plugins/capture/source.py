@@ -5,15 +5,16 @@ import os
 import site
 import sys
 import sysconfig
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
 import evtrain
-import evtrain_plugins
 
-_MACHINERY = tuple(f"{each.__path__[0]}{os.sep}" for each in (torch, evtrain, evtrain_plugins))
+_FOLDERS = (torch.__path__[0], evtrain.__path__[0], Path(__file__).parents[1])
+_MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 _LOOP = f"{evtrain.__path__[0]}{os.sep}bus{os.sep}"
 _LIBRARIES = (
     *_MACHINERY,
