@@ -75,7 +75,8 @@ class Tape(torch_internals.DispatchMode):
         self.draws = self.writes_inputs = False
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._before: list[tuple[Any, Any]] = []
-        self._lines: list[tuple[str, str]] = []
+        # What must be the same in each pass, as text, with the line that each part comes from.
+        self.signature: list[tuple[str, str]] = []
         for tensor in inputs:
             self._add(tensor.untyped_storage(), "an input")
         self._inputs = len(self.memory)
@@ -104,11 +105,11 @@ class Tape(torch_internals.DispatchMode):
 
     def note(self, value: object, line: str) -> None:
         """Add something that must be the same in each pass, besides the operations."""
-        self._lines.append((repr(map_tensors(self._view, value)), line))
+        self.signature.append((repr(map_tensors(self._view, value)), line))
 
     def difference(self, other: "Tape") -> str | None:
         """The line at which the two passes part, if they do."""
-        for ours, theirs in zip_longest(self._lines, other._lines):
+        for ours, theirs in zip_longest(self.signature, other.signature):
             if not (ours and theirs and ours[0] == theirs[0]):
                 return str((ours or theirs)[1])
         return None
@@ -152,7 +153,7 @@ class Tape(torch_internals.DispatchMode):
 
     def _append(self, operation: Operation) -> None:
         self.operations.append(operation)
-        self._lines.append((repr(operation[:4]), operation.line))
+        self.signature.append((repr(operation[:4]), operation.line))
 
     def _constant(self, tensor: Tensor) -> Tensor:
         """As from `torch.tensor([1, 2])`: its values are Python's."""
@@ -161,7 +162,7 @@ class Tape(torch_internals.DispatchMode):
         op, values = torch.ops.aten.copy_.default, copy.cpu().contiguous().view(-1)
         self.operations.append(Operation(op, (view, copy), {}, [], {view.block}, line))
         checksum = zlib.crc32(torch_internals.as_array(values.view(torch.uint8)).data)
-        self._lines.append((f"{view} {checksum}", line))
+        self.signature.append((f"{view} {checksum}", line))
         return tensor
 
     def _result(self, value: object, known: int, line: str) -> View | None:
@@ -179,7 +180,7 @@ class Tape(torch_internals.DispatchMode):
         storage = tensor.untyped_storage()
         if (block := self._numbers.get(storage)) is None:
             block = self._add(storage, None)
-            self._lines.append((f"memory at {storage.data_ptr()}", user_line()))
+            self.signature.append((f"memory at {storage.data_ptr()}", user_line()))
             if tensor.device != self._device:
                 self.refuse(f"uses a tensor on {tensor.device}, whose value a graph would freeze")
         if self.memory[block].made_at is None and tensor.requires_grad:
