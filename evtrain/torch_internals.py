@@ -266,7 +266,7 @@ def parameter_without_memory(kind: type[T], like: Tensor) -> T:
     return cast(T, parameter)
 
 
-def unmark_fsdp_managed(module: nn.Module) -> None:
+def unmark_sharded(module: nn.Module) -> None:
     """By this mark, transformers' `generate` would wait for the other ranks at every token."""
     vars(module).pop("_is_fsdp_managed_module", None)
 

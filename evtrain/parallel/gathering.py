@@ -16,11 +16,11 @@ from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import ModelOwner, Shard
 from evtrain.parallel.sharded import ShardedLayout
 from evtrain.parallel.turns import Turns, outside_inference_mode
-from evtrain.torch_internals import local, unmark_fsdp_managed
+from evtrain.torch_internals import local, unmark_sharded
 
 # Methods of transformers and peft that read or write all weights, and would find only shards.
 _NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
-# What autograd and DeepSpeed say of a gradient in a shard's shape.
+# What autograd and the backends say of a gradient in a shard's shape.
 _WRONG_SHAPE = ("but expected shape compatible with", "whose size is not same as the params")
 # torch 2.11 has only the second name, at which later versions warn.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -122,7 +122,7 @@ class GatheringLayout(ShardedLayout):
         for module in model.modules():
             if callable(getattr(type(module), "generate", None)):
                 vars(module)["generate"] = followed(module.generate)  # type: ignore[arg-type]
-                unmark_fsdp_managed(module)
+                unmark_sharded(module)
 
     def _guard_whole_weights(self) -> None:
         """A module's own ways of saving and merging would take its shards for its weights."""
