@@ -1,9 +1,9 @@
 """Helpers for those who write packs. docs/packs.md lists all that a pack may import."""
 
-from evtrain.checkpoint import manifest
+from evtrain.checkpoint import manifest, runs
 from evtrain.checkpoint.lock import Lock
 from evtrain.checkpoint.reader import Reader
-from evtrain.checkpoint.runs import Saved, finished_in, saved_in
+from evtrain.checkpoint.runs import Saved
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
 from evtrain.data.batches import batch_size, tensors_of
@@ -13,6 +13,7 @@ from evtrain.export.twin import make_twin, own_class
 from evtrain.export.weights import Lazy, Weights, computed_together
 from evtrain.loop.job import State
 from evtrain.loop.metrics import Samples, describe, means
+from evtrain.loop.persistence import prepare_to_save
 from evtrain.parallel.buffers import Snapshot, buffer_slots
 from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
 
@@ -35,14 +36,14 @@ __all__ = [
     "cast_model",
     "computed_together",
     "describe",
-    "finished_in",
     "make_twin",
     "manifest",
     "means",
     "moved_generators",
     "own_class",
+    "prepare_to_save",
     "random_state_kept",
-    "saved_in",
+    "runs",
     "tensors_of",
     "under_autocast",
 ]

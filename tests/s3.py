@@ -45,6 +45,7 @@ class Rule:
     fault: int | str
     times: int
     chance: float
+    after: int
     hits: int = 0
 
 
@@ -56,9 +57,9 @@ class Server:
         self.rules, self.requests, self.random = [], [], random.Random(0)
         self.endpoint = None
 
-    def fail(self, method="", pattern="", fault=503, times=1, chance=1.0):
-        """`method` and `pattern` are regular expressions. The rule counts its `hits`."""
-        self.rules.append(rule := Rule(method, pattern, fault, times, chance))
+    def fail(self, method="", pattern="", fault=503, times=1, chance=1.0, after=0):
+        """`method` and `pattern` are regular expressions. The first `after` that fit them pass."""
+        self.rules.append(rule := Rule(method, pattern, fault, times, chance, after))
         return rule
 
     def reset(self):
@@ -89,7 +90,9 @@ class Server:
         self.requests.append((method, path))
         for rule in self.rules:
             fits = re.match(rule.method, method) and re.search(rule.pattern, path)
-            if fits and rule.hits < rule.times and self.random.random() < rule.chance:
+            if fits and rule.after:
+                rule.after -= 1
+            elif fits and rule.hits < rule.times and self.random.random() < rule.chance:
                 rule.hits += 1
                 return rule.fault
         return None

@@ -15,25 +15,42 @@ NAME = "evtrain-checkpoint.json"
 VERSION = 2
 MOST_BYTES = 4 * 2**20
 # A save has a token of its own, so that it never writes over the files of the one before.
-DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.(json|safetensors|shared\.safetensors)")
+DATA_FILE = re.compile(r"rank-\d+\.[0-9a-f]{8}\.((index\.)?json|(shared\.)?safetensors(\.draft)?)")
 # Beside a run's checkpoints, the folder of those files that they share and have no link to.
 SHARED = "shared"
+# Bytes can also be spoilt on their way, so a file is damaged only if it fails this many reads.
+READS = 3
 Manifest = dict[str, Any]
+_NONSENSE = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
+
+
+class DamagedError(CheckpointError):
+    """It is proved that a checkpoint is not as it was written. Nothing else sends a run back."""
+
+
+class UnreachableError(CheckpointError):
+    """The storage fails, which says nothing about the checkpoint."""
 
 
 @contextlib.contextmanager
 def reading(folder: Folder) -> Iterator[None]:
-    """Whatever goes wrong inside is the checkpoint's fault."""
+    """Whatever goes wrong inside becomes a `CheckpointError`."""
     try:
         yield
-    except OSError as error:
+    except PermissionError as error:
         raise CheckpointError(f"Cannot read {folder}: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise damaged(folder, f"its contents make no sense ({error!r})") from error
+    except OSError as error:
+        raise UnreachableError(
+            f"Cannot read {folder}: {error}. Try again when the storage is back."
+        ) from error
+    except _NONSENSE as error:
+        raise CheckpointError(
+            f"The contents of {folder} make no sense ({error!r}). If it is damaged, remove it."
+        ) from error
 
 
-def damaged(folder: Folder, fault: str) -> CheckpointError:
-    return CheckpointError(f"The checkpoint {folder} is damaged: {fault}. Use an earlier one.")
+def damaged(folder: Folder, fault: str) -> DamagedError:
+    return DamagedError(f"The checkpoint {folder} is damaged: {fault}. Use an earlier one.")
 
 
 def _checksum(contents: Manifest) -> int:
@@ -42,8 +59,8 @@ def _checksum(contents: Manifest) -> int:
 
 def write(folder: Folder, contents: Manifest) -> None:
     document = {"version": VERSION, "crc32": _checksum(contents), "contents": contents}
-    with folder.replacing(NAME) as file:
-        file.write(json.dumps(document, indent=1).encode())
+    text = json.dumps(document, indent=1).encode()
+    folder.write(NAME, lambda file: file.write(text), replace=True)
 
 
 def is_shared(name: str) -> bool:
@@ -61,54 +78,59 @@ def read(folder: Folder) -> Manifest:
     """
     with reading(folder):
         sizes = folder.listing()
-        if NAME not in sizes:
-            raise CheckpointError(
+        # A listing can be out of date on a shared file system, so a file is asked for by name too.
+        if (size := sizes.get(NAME) or folder.size(NAME)) is None:
+            raise DamagedError(
                 f"{folder} is no whole checkpoint: it has no {NAME}. Check the path."
             )
-        contents = read_alone(folder, sizes[NAME])
+        contents = read_alone(folder, size)
         files = {file["name"]: file for rank in contents["ranks"] for file in rank.values()}
-        if beside := [name for name in files if is_shared(name) and name not in sizes]:
-            sizes = (folder.parent / SHARED).listing() | sizes
+        absent = {name for name in files if is_shared(name) and name not in sizes}
+        beside = (folder.parent / SHARED).listing() if absent else {}
+        beside = {name: size for name, size in beside.items() if name in absent}
         for name, file in files.items():
             if not DATA_FILE.fullmatch(name):
                 raise damaged(folder, f"{NAME} points to {name!r}, which is not a file of its own")
-            if name not in sizes and is_shared(name):
-                raise CheckpointError(
+            size = beside.get(name, sizes.get(name))
+            if size != file["bytes"] and name not in beside:
+                size = folder.size(name)
+            if size is None and is_shared(name):
+                raise DamagedError(
                     f"The checkpoint {folder} lacks {name}, which has the weights that it shares "
                     f"with others of its run. Copy that file into it from the run's folder "
                     f"{SHARED!r}, or from another of those checkpoints. Or copy the whole run."
                 )
-            if name not in sizes:
+            if size is None:
                 raise damaged(folder, f"{name} is missing")
-            if sizes[name] != file["bytes"]:
-                raise damaged(folder, f"{name} has {sizes[name]} bytes, not {file['bytes']}")
-        return contents | {"beside": beside}
+            if size != file["bytes"]:
+                raise damaged(folder, f"{name} has {size} bytes, not {file['bytes']}")
+        return contents | {"beside": list(beside)}
 
 
 def read_alone(folder: Folder, size: int) -> Manifest:
     """The contents of a manifest of that size, whatever has become of its files."""
-    with reading(folder):
-        if size > MOST_BYTES:
-            raise damaged(folder, f"{NAME} is over {MOST_BYTES >> 20} MiB")
-        try:
-            document = json.loads(folder.read(NAME))
-        except ValueError:
-            raise damaged(folder, f"{NAME} is not JSON") from None
-        if document["version"] not in (1, VERSION):
-            raise CheckpointError(
-                f"{folder} has format version {document['version']!r}, and this evtrain reads "
-                f"versions up to {VERSION}. Upgrade evtrain."
-            )
-        contents: Manifest = document["contents"]
-        if document["crc32"] != _checksum(contents):
-            raise damaged(folder, f"{NAME} fails its checksum")
-        return contents | {"version": document["version"]}
+    if size > MOST_BYTES:
+        raise damaged(folder, f"{NAME} is over {MOST_BYTES >> 20} MiB")
+    for _ in range(READS):
+        text = folder.read(NAME)
+        with contextlib.suppress(*_NONSENSE):
+            document = json.loads(text)
+            if document["version"] not in (1, VERSION):
+                raise CheckpointError(
+                    f"{folder} has format version {document['version']!r}, and this evtrain reads "
+                    f"versions up to {VERSION}. Upgrade evtrain."
+                )
+            contents: Manifest = document["contents"]
+            if document["crc32"] == _checksum(contents):
+                return contents | {"version": document["version"]}
+    raise damaged(folder, f"{NAME} fails its checksum")
 
 
 def is_unfinished(folder: Folder) -> bool:
     """Whether a save, or a removal, began here and did not end."""
-    names = folder.listing()
-    return NAME not in names and (LOCK in names or not names)
+    with reading(folder):
+        names = folder.listing()
+        return NAME not in names and (LOCK in names or not names) and folder.size(NAME) is None
 
 
 def remove_data(folder: Folder, keep: set[str]) -> None:
@@ -120,12 +142,9 @@ def remove_data(folder: Folder, keep: set[str]) -> None:
 
 def remove(folder: Folder) -> None:
     """Remove a checkpoint, and nothing that someone else has put beside it."""
-    lock = Lock(folder)
-    try:
+    with Lock(folder):
         folder.remove(NAME)
         remove_data(folder, keep=set())
-    finally:
-        lock.release()
     folder.remove_if_empty()
 
 

@@ -6,6 +6,7 @@ object store has no links. There the files lie in a folder of the run, beside it
 
 import dataclasses
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,8 +22,9 @@ from evtrain.checkpoint.tensors import Entry, Outline, outline_of, write_tensors
 from evtrain.errors import CheckpointError, printable
 
 logger = logging.getLogger("evtrain")
-# Less than this is not worth a file.
-LEAST_BYTES = 2**16
+# A file is not worth making for less than this, or less than this part of what a rank writes.
+_LEAST_BYTES, _LEAST_PART = 2**16, 0.05
+_OF_A_PIECE = ("view", "boxes")
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,14 +70,15 @@ class Sharing:
         self._digests = {}
         if rank not in reader.ranks or (home := home_of(reader.folder)) is None:
             return
-        entries = reader.documents[rank]["tensors"].values()
+        records = manifest.shared_files(reader.manifest["ranks"][rank])
+        entries = reader.document(rank)["tensors"].values() if records else ()
         files = [
             SharedFile(
                 reader.folder_of(record["name"]),
                 record,
                 {e["digest"]: e for e in entries if e.get("file") == record["name"]},
             )
-            for record in manifest.shared_files(reader.manifest["ranks"][rank])
+            for record in records
         ]
         usable = [file for file in files if home.is_local or str(file.folder) == str(home)]
         self._files[str(reader.folder.parent)] = usable
@@ -92,12 +95,14 @@ class Sharing:
             keys = [key for key, value in left.items() if value in file.entries]
             # A file that is mostly out of date is let go, so that its space comes back.
             in_use = 2 * sum(tensors[key].nbytes for key in keys) >= file.record["bytes"]
-            if in_use and not (home.is_local and file.folder.size(file.record["name"]) is None):
+            path = file.folder.path(file.record["name"])
+            if in_use and (not home.is_local or os.path.exists(path)):  # noqa: PTH110
                 plan.kept[file] = {key: tensors.pop(key) for key in keys}
                 left = {key: value for key, value in left.items() if key in tensors}
         # One that has just changed may well change again.
         fresh = [key for key, value in left.items() if self._digests.get(key, value) == value]
-        if sum(tensors[key].nbytes for key in fresh) >= LEAST_BYTES:
+        least = max(_LEAST_BYTES, _LEAST_PART * sum(tensor.nbytes for tensor in tensors.values()))
+        if sum(tensors[key].nbytes for key in fresh) >= least:
             plan.fresh = {key: tensors.pop(key) for key in fresh}
         self._digests = digests
         return plan
@@ -160,9 +165,6 @@ class Sharing:
         }
 
 
-_OF_A_PIECE = ("view", "boxes")
-
-
 def write_file(
     folder: Folder, name: str, tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor]
 ) -> tuple[dict[str, Any], dict[str, Entry]]:
@@ -181,7 +183,10 @@ def _carry_over(file: SharedFile, home: Folder) -> SharedFile | None:
         stamp = home.stamp(name)
         # An object is read again only if it was replaced. A disk gives no such promise.
         is_known = stamp is not None and stamp == file.stamp
-        if is_known or is_intact(home, file.record, file.entries.values()):
+        if is_known or (
+            home.size(name) == file.record["bytes"]
+            and is_intact(home, file.record, file.entries.values())
+        ):
             return SharedFile(home, file.record, file.entries, stamp)
     except FileNotFoundError:
         pass

@@ -1,21 +1,22 @@
 """Writing a checkpoint: each rank its own two files, then rank 0 the manifest."""
 
+import contextlib
 import functools
 import json
 import secrets
+import sys
 import threading
 import zlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from evtrain.checkpoint import manifest
+from evtrain.checkpoint import index, manifest
+from evtrain.checkpoint.buffers import Buffers
 from evtrain.checkpoint.lock import Lock
 from evtrain.checkpoint.payload import Payload
-from evtrain.checkpoint.sharing import Plan, SharedFile, Sharing, write_file
+from evtrain.checkpoint.sharing import Plan, Sharing, write_file
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.tensors import Entry
 from evtrain.distributed.world import World
@@ -34,18 +35,19 @@ class Writer:
     def __init__(self, world: World) -> None:
         self._world = world
         self.sharing = Sharing()
-        self._buffers: dict[str, Tensor] = {}
-        self._thread: threading.Thread | None = None
+        self.buffers = Buffers()
+        # An event, since a thread whose `join` was interrupted may pass for finished.
+        self._done: threading.Event | None = None
         self._error: BaseException | None = None
 
     @property
     def busy(self) -> bool:
         """Whether a background write has yet to be waited for."""
-        return self._thread is not None
+        return self._done is not None
 
     def poll(self) -> None:
         """Hear of a failed background write soon, and on all ranks at the same step."""
-        if self._world.any(self._thread is None or not self._thread.is_alive()):
+        if self._world.any(self._done is None or self._done.is_set()):
             self.wait()
 
     def write(
@@ -60,127 +62,169 @@ class Writer:
             return
         # These are written once, so their copies are not kept.
         plan.fresh = {key: tensor.to("cpu", copy=True) for key, tensor in plan.fresh.items()}
-        self._snapshot(payload)
+        payload.tensors = self.buffers.snapshot(payload.tensors)
 
         def work() -> None:
             try:
                 self._write(folder, payload, plan, then)
             except BaseException as error:
                 self._error = error
+            finally:
+                done.set()
 
-        self._thread = threading.Thread(target=work, name="evtrain-checkpoint")
-        self._thread.start()
+        done = threading.Event()
+        threading.Thread(target=work, name="evtrain-checkpoint").start()
+        self._done = done
 
     def wait(self) -> None:
         """Wait for the background write, and raise if it failed."""
-        if self._thread is not None:
-            self._thread.join()
-        error, self._error, self._thread = self._error, None, None
+        is_interrupted = isinstance(sys.exception(), KeyboardInterrupt)
+        try:
+            if self._done is not None:
+                self._done.wait()
+        except KeyboardInterrupt:
+            if not is_interrupted:
+                raise
+            # A second Ctrl-C ends the wait. It must not cut short the tidying up after the first.
+            raise CheckpointError("Ctrl-C ended the wait for it. It may yet finish.") from None
+        error, self._error, self._done = self._error, None, None
         if error is not None:
             raise error
-
-    def _snapshot(self, payload: Payload) -> None:
-        """Copy into buffers that are kept, since fresh memory costs more than the copy."""
-        buffers = {}
-        for key, tensor in payload.tensors.items():
-            buffer = self._buffers.pop(key, None)
-            if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = torch.empty(
-                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-                )
-            buffers[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {tensor.device for tensor in payload.tensors.values() if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
-        payload.tensors = self._buffers = buffers
 
     def _write(
         self, folder: Folder, payload: Payload, plan: Plan, then: Callable[[], None]
     ) -> None:
-        leads, locks = self._world.rank == 0, []
-        before: set[str] | None = None
-        shared: list[SharedFile] = []
-        entries: dict[str, Entry] = {}
-
-        def begin() -> str:
-            nonlocal before
-            locks.append(Lock(folder))
-            before = set(folder.listing())
-            return secrets.token_hex(4)
-
-        def write() -> dict[str, Any]:
-            nonlocal shared, entries
-            folder.make()
-            shared, entries = self.sharing.write(plan, stem, folder)
-            files = _write_files(folder, stem, payload, entries)
-            return files | {f"shared-{n}": file.record for n, file in enumerate(shared)}
+        """The ranks report to rank 0, and hear only its verdicts."""
+        draft = _Draft(folder)
 
         def commit() -> None:
-            nonlocal before
+            if any(failures):
+                raise failure or CheckpointError(next(filter(None, failures)))
+            ranks = [files for files, _ in parts]
+            if len(ranks) > 1:
+                combined = index.combine(summary for _, summary in parts)
+                ranks[0]["index"] = _write_json(folder, f"{stem}.index.json", combined)
             _require_visible(folder, plan.home, ranks)
-            locks[0].check()
-            before = None
-            manifest.write(folder, {**payload.summary, "ranks": ranks})
-            manifest.remove_data(folder, {file["name"] for rank in ranks for file in rank.values()})
-            locks.pop().release()
+            draft.commit({**payload.summary, "ranks": ranks})
             then()
 
-        try:
-            stem = f"rank-{self._world.rank}.{self._on_all(folder, begin if leads else None)[0]}"
-            ranks = self._on_all(folder, write)
-            self._on_all(folder, commit if leads else None)
-            self.sharing.remember(folder, shared, entries)
-        finally:
-            for lock in locks:
-                if before is not None:  # give the space back
-                    manifest.remove_data(folder, before)
-                lock.release()
-                folder.remove_if_empty()
+        def write() -> Any:
+            folder.make()
+            shared, entries = self.sharing.write(plan, stem, folder)
+            files, document = _write_files(folder, stem, payload, entries)
+            files |= {f"shared-{n}": file.record for n, file in enumerate(shared)}
+            written.extend([shared, document["tensors"]])
+            return files, self._world.size > 1 and index.summarize(document)
 
-    def _on_all(self, folder: Folder, work: Callable[[], Any] | None) -> list[Any]:
-        """Each rank's result. If any rank failed, all raise."""
-        result, failure = None, None
+        written: list[Any] = []
         try:
-            result = work and work()
+            stem = f"rank-{self._world.rank}.{self._on_rank_zero(folder, draft.begin)}"
+            part, failure = self._attempt(folder, write)
+            parts, failures = zip(*self._gather((part, failure and str(failure))), strict=True)
+            self._on_rank_zero(folder, commit)
+        finally:
+            draft.close()
+        self.sharing.remember(folder, *written)
+
+    def _attempt(
+        self, folder: Folder, work: Callable[[], Any]
+    ) -> tuple[Any, CheckpointError | None]:
+        try:
+            return work(), None
+        except CheckpointError as error:
+            return None, error
         except Exception as error:
-            failure = error
-        reports: list[Any] = [
-            (result, failure and (isinstance(failure, CheckpointError), str(failure)))
-        ]
+            failure = CheckpointError(
+                f"Rank {self._world.rank} could not write {folder}: {error}. Earlier checkpoints "
+                "are untouched. Make room, or choose another folder."
+            )
+            failure.__cause__ = error
+            return None, failure
+
+    def _gather(self, report: Any) -> list[Any]:
+        """On rank 0, every rank's. The others keep their own."""
+        if self._group is None:
+            return [report]
+        if self._world.rank > 0:
+            dist.gather_object(report, None, 0, self._group)
+            return [report]
+        # Rank 0's is the largest, and all would be padded to its size.
+        dist.gather_object(None, reports := [None] * self._world.size, 0, self._group)
+        return [report, *reports[1:]]
+
+    def _on_rank_zero(self, folder: Folder, work: Callable[[], Any]) -> Any:
+        """Its result, or its failure, on every rank."""
+        result, failure = self._attempt(folder, work) if self._world.rank == 0 else (None, None)
+        verdict = [result, failure and str(failure)]
         if self._group is not None:
-            own, reports = reports[0], [None] * self._world.size
-            dist.all_gather_object(reports, own, self._group)
-        for rank, (_, report) in enumerate(reports):
-            if report:
-                is_explained, message = report
-                general = (
-                    f"Rank {rank} could not write {folder}: {message}. Earlier checkpoints are "
-                    "untouched. Make room, or choose another folder."
-                )
-                raise CheckpointError(message if is_explained else general) from failure
-        return [result for result, _ in reports]
+            dist.broadcast_object_list(verdict, 0, self._group)
+        if verdict[1] is not None:
+            raise failure or CheckpointError(verdict[1])
+        return verdict[0]
+
+
+class _Draft:
+    """Rank 0's hold on a checkpoint's folder, until the checkpoint is whole or given up."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._lock: Lock | None = None
+        self._before: set[str] | None = None
+
+    def begin(self) -> str:
+        """Returns the token for the files' names."""
+        self._lock = Lock(self._folder)
+        self._before = set(self._folder.listing())
+        return secrets.token_hex(4)
+
+    def commit(self, contents: manifest.Manifest) -> None:
+        assert self._lock is not None
+        lock, self._lock = self._lock, None
+        # From here nothing is taken back, since a write that seems to fail may have taken effect.
+        with lock:
+            lock.check()
+            manifest.write(self._folder, contents)
+            names = {file["name"] for rank in contents["ranks"] for file in rank.values()}
+            manifest.remove_data(self._folder, names)
+
+    def close(self) -> None:
+        """Give the space of a failed save back. What remains is marked as unfinished."""
+        if self._lock is not None:
+            with contextlib.suppress(OSError), self._lock:
+                # Another job's files are not ours to remove.
+                if self._before is not None and self._lock.is_ours():
+                    manifest.remove_data(self._folder, self._before)
+            self._folder.remove_if_empty()
 
 
 def _write_files(
-    folder: Folder, stem: str, payload: Payload, entries: dict[str, Entry]
-) -> dict[str, Any]:
-    """`entries` has the shared tensors, and gets the rest."""
+    folder: Folder, stem: str, payload: Payload, shared: dict[str, Entry]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns this rank's lines for the manifest, and its document."""
     tensors = payload.tensors
-    tensor_file, own = write_file(folder, f"{stem}.safetensors", tensors, tensors.__getitem__)
-    entries |= own
+    tensor_file, entries = write_file(folder, f"{stem}.safetensors", tensors, tensors.__getitem__)
+    entries |= shared
     for key, region in payload.regions.items():
         entries[key] |= {"view": region.view, "boxes": region.boxes}
-    text = json.dumps({**payload.document, "tensors": entries}, allow_nan=False).encode()
-    folder.write(f"{stem}.json", lambda file: file.write(text))
-    return {
-        "state": {"name": f"{stem}.json", "bytes": len(text), "crc32": zlib.crc32(text)},
-        "tensors": tensor_file,
-    }
+    document = {**payload.document, "tensors": entries}
+    state_file = _write_json(folder, f"{stem}.json", document)
+    return {"state": state_file, "tensors": tensor_file}, document
+
+
+def _write_json(folder: Folder, name: str, document: Any) -> dict[str, Any]:
+    text = json.dumps(document, allow_nan=False).encode()
+    folder.write(name, lambda file: file.write(text))
+    return {"name": name, "bytes": len(text), "crc32": zlib.crc32(text)}
 
 
 def _require_visible(folder: Folder, home: Folder, ranks: list[dict[str, Any]]) -> None:
-    sizes = folder.listing() | ({} if home is folder else home.listing())
+    sizes = folder.listing()
+    if not folder.is_local and any(map(manifest.shared_files, ranks)):
+        sizes |= home.listing()
     for rank, files in enumerate(ranks):
-        if any(file["name"] not in sizes for file in files.values()):
+        # A shared file system's listing may lag behind what another machine has written.
+        unlisted = (file["name"] for file in files.values() if file["name"] not in sizes)
+        if any(folder.size(name) is None for name in unlisted):
             raise CheckpointError(
                 f"Rank 0 cannot see the files that rank {rank} wrote to {folder}. Give a folder "
                 "that all machines share, or a URL."

@@ -2,20 +2,22 @@
 
 import datetime
 import logging
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from evtrain import signals
 from evtrain.checkpoint import manifest, runs
+from evtrain.checkpoint.buffers import Buffers
 from evtrain.checkpoint.payload import Payload
 from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.storage import Folder
-from evtrain.checkpoint.values import ByShard
+from evtrain.checkpoint.values import ByShard, Encoder
 from evtrain.checkpoint.writer import Writer
 from evtrain.distributed import randomness
 from evtrain.errors import CheckpointError, ConfigError, RunMismatchError, printable
@@ -31,6 +33,7 @@ from evtrain.loop.verdict import agreed_veto
 
 logger = logging.getLogger("evtrain")
 T = TypeVar("T")
+_buffers: weakref.WeakKeyDictionary[Job, Buffers] = weakref.WeakKeyDictionary()
 
 
 def stateful_packs(trainer: Job) -> Iterator[tuple[str, Any]]:
@@ -40,6 +43,34 @@ def stateful_packs(trainer: Job) -> Iterator[tuple[str, Any]]:
         if hasattr(pack, "state_dict"):
             seen[pack.name] += 1
             yield pack.name if seen[pack.name] == 1 else f"{pack.name}#{seen[pack.name]}", pack
+
+
+def prepare_to_save(trainer: Job) -> Buffers:
+    """Begin to get the host memory for the first background save, so that it need not wait.
+
+    Call it on all ranks after the first update, when the optimizers have made their state.
+    """
+    shards, frozen = trainer.layout.shards(), _frozen(trainer)
+    owned = {name: shard for name, shard in shards.items() if shard.owner and name not in frozen}
+    tensors = [shard.weight for shard in owned.values()]
+    for optimizer in trainer.optimizers:
+        for shard in owned.values():
+            state = {} if shard.held is None else optimizer.state.get(shard.held, {})
+            tensors += [shard.part(v) for key, v in state.items() if shard.mirrors(key, v)]
+    for _, pack in stateful_packs(trainer):
+        (encoder := Encoder("")).encode(pack.state_dict())
+        tensors += [t for each in encoder.sharded.values() for n, t in each.items() if n in owned]
+    _buffers[trainer].reserve(tensor for tensor in tensors if tensor.numel())
+    return _buffers[trainer]
+
+
+def _frozen(trainer: Job) -> set[str]:
+    layout = trainer.layout
+    return {
+        name
+        for name in layout.names
+        if name not in layout.assigned or not layout.parameters[name].requires_grad
+    }
 
 
 class Persistence:
@@ -58,6 +89,7 @@ class Persistence:
         self._data, self._changes, self._modes, self._reporter = data, changes, modes, reporter
         self._optimizers = OptimizerState(trainer)
         self._warned: set[str] = set()
+        _buffers[trainer] = writer.buffers
 
     def save(
         self, path: Any, wait: bool, metrics: Mapping[str, float], then: Callable[[], None] | None
@@ -103,12 +135,7 @@ class Persistence:
             "user": event.checkpoint.per_rank,
         }
         owned = {name: shard.region for name, shard in layout.shards().items() if shard.owner}
-        frozen = {
-            name
-            for name in owned
-            if name not in layout.assigned or not layout.parameters[name].requires_grad
-        }
-        payload = Payload(self._summary(event), owned, frozen)
+        payload = Payload(self._summary(event), owned, _frozen(trainer))
         shared = payload.add("common", common, written=self._world.rank == 0)
         payload.add("own", own)
         self._optimizers.add_own_state(payload)
@@ -117,22 +144,20 @@ class Persistence:
 
     def load(self, path: Any, weights_only: bool, keep_schedule: bool, restart_data: bool) -> None:
         """All is read and checked before anything is changed."""
-        folder, trainer = runs.find(self._begin("load()", path)), self._trainer
+        reader, trainer = self._open(self._begin("load()", path)), self._trainer
         model, optimizers = ModelState(trainer.layout), self._optimizers
-        on_all = partial(self._on_all, folder)
-        with on_all(lambda: Reader(folder)) as reader:
-            self._index(reader)
-            on_all(lambda: model.check(reader))
-            if not weights_only:
-                on_all(lambda: optimizers.check(reader, keep_schedule))
-                if not keep_schedule:
-                    on_all(lambda: self._check_schedulers(reader))
-                optimizers.make_room(reader, keep_schedule)
-                optimizer_state = on_all(lambda: optimizers.read(reader))
-                common, own = on_all(lambda: self._read_the_rest(reader, restart_data))
-            model_state = on_all(lambda: model.read(reader))
-            on_all(lambda: model.try_buffers(model_state, reader))
-            on_all(lambda: self._writer.sharing.adopt(reader, self._world.rank))
+        on_all = partial(self._on_all, reader.folder)
+        on_all(lambda: model.check(reader))
+        if not weights_only:
+            on_all(lambda: optimizers.check(reader, keep_schedule))
+            if not keep_schedule:
+                on_all(lambda: self._check_schedulers(reader))
+            optimizers.make_room(reader, keep_schedule)
+            optimizer_state = on_all(lambda: optimizers.read(reader))
+            common, own = on_all(lambda: self._read_the_rest(reader, restart_data))
+        model_state = on_all(lambda: model.read(reader))
+        on_all(lambda: self._writer.sharing.adopt(reader, self._world.rank))
+        on_all(lambda: model.try_buffers(model_state, reader))
         model.load_state_dict(model_state)
         for key, pack in stateful_packs(trainer):
             if (weights_only or key not in common["packs"]) and hasattr(pack, "reset_state"):
@@ -185,24 +210,27 @@ class Persistence:
             self._warned.add(warning)
 
     def _on_all(self, folder: Folder, work: Callable[[], T]) -> T:
-        """If any rank finds a fault, all raise it."""
+        """If any rank finds a fault, all raise the same one, and so go on alike."""
         failure = None
         try:
             with manifest.reading(folder):
                 result = work()
         except CheckpointError as error:
             failure = error
-        for theirs in self._world.exchange("load()", failure):
+        for rank, theirs in enumerate(self._world.exchange("load()", failure)):
             if theirs is not None:
-                raise failure or theirs
+                raise failure if failure and rank == self._world.rank else theirs
         return result
 
-    def _index(self, reader: Reader) -> None:
-        """The ranks share the reading of the documents."""
-        mine = reader.ranks[self._world.rank :: self._world.size]
-        read = self._on_all(reader.folder, lambda: {rank: reader.document(rank) for rank in mine})
-        found = {k: v for rank in self._world.exchange("load()", read) for k, v in rank.items()}
-        self._on_all(reader.folder, lambda: reader.index(found[rank] for rank in reader.ranks))
+    def _open(self, folder: Folder) -> Reader:
+        """Rank 0 alone lists the folder and reads its index."""
+
+        def index() -> Reader:
+            with manifest.reading(found := runs.find(folder)):
+                return Reader(found).index()
+
+        reader = self._on_all(folder, index if self._world.rank == 0 else lambda: None)
+        return cast(Reader, self._world.broadcast(reader))
 
     def _check_schedulers(self, reader: Reader) -> None:
         theirs = [scheduler["class"] for scheduler in reader.common["schedulers"]]

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from numbers import Real
@@ -17,7 +17,7 @@ from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.concerns import Resumable
 from evtrain.errors import RunMismatchError, best_mode, printable, require_count, unknown
 from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
-from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, finished_in, manifest, saved_in
+from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, manifest, prepare_to_save, runs
 
 logger = logging.getLogger("evtrain")
 _NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
@@ -32,6 +32,8 @@ class Checkpoint(Pack):
         keep: How many of the newest to keep, or None for all.
         best: A validation metric, such as "val/loss". Its best checkpoint is kept too.
         mode: Whether that metric is best at its "min" or its "max". Only a loss needs none.
+        resume: If false, begin a new run. The checkpoints that are in the folder stay there, and
+            neither this job nor a later one prunes them.
         keep_schedule: If this run's learning rates or schedulers differ from those that the
             checkpoint's run began with, use this run's. Otherwise that is an error.
         restart_data: If the stored position cannot be found in the data, begin the epoch again.
@@ -45,6 +47,7 @@ class Checkpoint(Pack):
         *,
         best: str | None = None,
         mode: Literal["min", "max"] | None = None,
+        resume: bool = True,
         keep_schedule: bool = False,
         restart_data: bool = False,
     ) -> None:
@@ -59,7 +62,10 @@ class Checkpoint(Pack):
             1 if best_mode("Checkpoint", best or "loss", mode) == "min" else -1,
         )
         self._keep_schedule, self._restart_data = keep_schedule, restart_data
+        self._resume = resume
         self._rejected: set[Saved] = set()
+        # Checkpoints with lower numbers are an earlier run's.
+        self._first = 0
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._given!r})"
@@ -67,13 +73,13 @@ class Checkpoint(Pack):
     @property
     def best(self) -> str | None:
         """The path of the checkpoint with the best metric so far."""
-        best = self._best_of(self._sound())
+        best = self._best_of(dict(self._sound()))
         return None if best is None else str(self._run / str(best))
 
     @property
     def latest(self) -> str | None:
         """The path of the newest whole checkpoint."""
-        return next((str(self._run / str(saved)) for saved in reversed(self._sound())), None)
+        return next((str(self._run / str(saved)) for saved, _ in self._sound()), None)
 
     def declarations(self) -> list[object]:
         return [Resumable()]
@@ -87,8 +93,11 @@ class Checkpoint(Pack):
     def setup(self, trainer: Trainer) -> None:
         self._settings, self._checksum = _settings(trainer), _version_1_checksum(trainer)
         self._lock: Lock | None = None
-        self._started = self._rolled_back = False
-        self._rejected = set()
+        self._started = self._rolled_back = self._has_buffers = False
+        self._rejected, self._first = set(), 0
+        # While the lock is held, the folder need not be listed again to know these.
+        self._number: int | None = None
+        self._is_tidy = False
         self._scored: dict[str, float] = {}
         self._best_score = math.inf
 
@@ -104,13 +113,16 @@ class Checkpoint(Pack):
         if self._metric is not None and not event.in_fit:
             raise ConfigError(f"{self!r} finds the best among fit()'s validations. Call fit().")
         self._take_lock(trainer)
-        if not self._started and not self._rolled_back:
-            self._load_newest(trainer)
         if not self._started:
-            scores = self._on_rank_zero(
-                trainer, lambda: list(map(self._score, self._sound().values()))
-            )
-            self._best_score = min(scores, default=math.inf)
+            if not self._resume:
+                self._first = self._on_rank_zero(trainer, partial(runs.next_number, self._run))
+            elif not self._rolled_back:
+                self._load_newest(trainer)
+            if self._metric is not None:
+                self._best_score = self._on_rank_zero(
+                    trainer,
+                    lambda: min((self._score(c) for _, c in self._sound()), default=math.inf),
+                )
             self._saved_at, self._is_saved = trainer.state.moment, True
         self._started, self._saved_when = True, time.monotonic()
         if not event.in_fit:
@@ -140,6 +152,9 @@ class Checkpoint(Pack):
             due = event.step % every == 0 and event.step != self._saved_at[0]
         if not due and not self._improves():
             self._scored = {}
+            if not self._has_buffers and event.in_fit and trainer.state.updates:
+                self._has_buffers = True
+                prepare_to_save(trainer)
         elif event.in_fit:
             self._save(trainer, wait=False)
         else:
@@ -160,6 +175,7 @@ class Checkpoint(Pack):
 
     @on("on_exception")
     def give_up_folder(self, event: ExceptionEvent) -> None:
+        self._is_tidy = False
         self._release()
 
     def _improves(self) -> bool:
@@ -172,18 +188,23 @@ class Checkpoint(Pack):
         folder = self._run / str(saved)
         if trainer.save(folder, wait=wait, metrics=scored, then=partial(self._prune, folder)):
             self._saved_at, self._is_saved = trainer.state.moment, True
+            self._number = number + 1
             if improves:
                 self._best_score = self._sign * scored[self._metric or ""]
         self._saved_when, self._scored = time.monotonic(), {}
 
     def _next_number(self) -> int:
         assert self._lock is not None
-        self._lock.check()
-        return max((saved.number for saved in saved_in(self._run)), default=0) + 1
+        if not self._lock.check() or self._number is None:
+            self._number = max(runs.next_number(self._run), self._first)
+        if self._number == self._first > 1:
+            runs.begin_new_run(self._run, self._first)
+        return self._number
 
     def _load_newest(self, trainer: Trainer) -> None:
         first_fault = None
-        for saved in self._on_rank_zero(trainer, lambda: list(finished_in(self._run))):
+        candidates = runs.finished_in(self._run)  # lazy, so only rank 0 lists
+        while saved := self._on_rank_zero(trainer, lambda: next(candidates, None)):
             try:
                 folder = self._run / str(saved)
                 changed = self._on_rank_zero(trainer, partial(self._changed_settings, folder))
@@ -194,9 +215,7 @@ class Checkpoint(Pack):
                         "keep_schedule=True to use the script's settings and begin its schedule."
                     )
                 trainer.load(folder, keep_schedule=bool(changed), restart_data=self._restart_data)
-            except RunMismatchError:
-                raise  # an earlier checkpoint would lose progress, and mend nothing
-            except CheckpointError as error:
+            except manifest.DamagedError as error:  # for any other, going back only loses progress
                 first_fault = first_fault or error
                 self._rejected.add(saved)
                 self._say(trainer, f"{error} Trying the one before it.")
@@ -223,37 +242,46 @@ class Checkpoint(Pack):
             if self._settings.get(name, before) != before
         ]
 
-    def _sound(self) -> dict[Saved, manifest.Manifest]:
-        """Oldest first. One that is damaged, or not ours to read, is never counted or removed."""
-        sound = {}
-        for saved in saved_in(self._run):
+    def _sound(self) -> Iterator[tuple[Saved, manifest.Manifest]]:
+        """Newest first. One that is damaged, or not ours to read, is never counted or removed."""
+        for saved in reversed(runs.saved_in(self._run)):
             try:
-                if saved not in self._rejected:
-                    sound[saved] = manifest.read(self._run / str(saved))
+                if saved not in self._rejected and saved.number >= self._first:
+                    yield saved, manifest.read(self._run / str(saved))
+            except manifest.UnreachableError:
+                raise
             except CheckpointError:
                 continue
-        return sound
 
     def _score(self, contents: manifest.Manifest) -> float:
         score = self._sign * float(contents["metrics"].get(self._metric, "nan"))
         return math.inf if math.isnan(score) else score
 
     def _best_of(self, sound: dict[Saved, manifest.Manifest]) -> Saved | None:
-        scored = [saved for saved, contents in sound.items() if self._score(contents) < math.inf]
+        scored = sorted(saved for saved in sound if self._score(sound[saved]) < math.inf)
         return min(scored, key=lambda saved: self._score(sound[saved]), default=None)
 
     def _prune(self, newest: Folder) -> None:
-        """Runs in the writer, once a new checkpoint is whole."""
-        for saved in saved_in(self._run):
-            if manifest.is_unfinished(self._run / str(saved)):
-                manifest.remove(self._run / str(saved))
-        if self._keep is not None:
-            sound = self._sound()
-            best = self._best_of(sound)
-            for saved in list(sound)[: -self._keep]:
-                if saved != best:
+        """Runs in the writer, once a new checkpoint is whole. A later save makes up for faults."""
+        if (self._keep is None and self._is_tidy) or (lock := self._lock) is None:
+            return
+        try:
+            if not lock.is_ours():
+                return
+            for saved in () if self._is_tidy else runs.saved_in(self._run):
+                if manifest.is_unfinished(self._run / str(saved)):
                     manifest.remove(self._run / str(saved))
-        manifest.remove_unused(self._run, newest)
+            if self._keep is not None:
+                sound = dict(self._sound())
+                best = self._best_of(sound)
+                for saved in list(sound)[self._keep :]:
+                    if saved != best:
+                        manifest.remove(self._run / str(saved))
+            manifest.remove_unused(self._run, newest)
+            self._is_tidy = True
+        except (OSError, CheckpointError) as error:
+            self._is_tidy = False
+            logger.warning("%s", printable(f"{newest} is saved, but pruning failed: {error}"))
 
     def _take_lock(self, trainer: Trainer) -> None:
         def take() -> None:
@@ -262,7 +290,7 @@ class Checkpoint(Pack):
         self._on_rank_zero(trainer, take)
 
     def _release(self) -> None:
-        lock, self._lock = self._lock, None
+        lock, self._lock, self._number = self._lock, None, None
         if lock is not None:
             lock.release()
 
@@ -275,7 +303,7 @@ class Checkpoint(Pack):
             outcome = error
         except OSError as error:
             outcome = CheckpointError(f"Cannot use {self._run}: {error}. Choose another folder.")
-        outcome = trainer.world.exchange(repr(self), outcome)[0]
+        outcome = trainer.world.broadcast(outcome)
         if isinstance(outcome, CheckpointError):
             raise outcome
         return outcome

@@ -162,7 +162,7 @@ def test_a_full_disk_is_raised_on_every_rank_and_costs_no_checkpoint(world_size,
     for name in ("run", "last"):
         (fresh := quiet(Net())).load(tmp_path / name)
         assert fresh.state.step == 1
-    assert len(list((tmp_path / "last").iterdir())) == 1 + 2 * world_size
+    assert len(list((tmp_path / "last").iterdir())) == 3 * world_size
 
 
 def test_a_slow_writer_saves_every_tensor_from_one_step(tmp_path):

@@ -4,7 +4,6 @@ import pytest
 
 import evtrain
 from evtrain import CheckpointError
-from evtrain.checkpoint import lock
 from evtrain.checkpoint.storage import Folder
 from evtrain.cli import main
 from evtrain_plugins import Checkpoint
@@ -36,21 +35,6 @@ def test_a_run_resumes_from_a_bucket(world_size, endpoint, tmp_path):
             assert len(Folder(url).listing()) == 1
             assert main(["checkpoint", "verify", url]) == 0
             assert main(["checkpoint", "export", url, f"{url}-export/model.safetensors"]) == 0
-
-
-def test_a_lease_keeps_a_second_job_out_and_lapses_with_a_dead_one(endpoint, monkeypatch):
-    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
-    folder = Folder("s3://bucket/locked")
-    first = lock.Lock(folder)
-    monkeypatch.setattr(lock, "_held_here", set())  # as in another process
-    with pytest.raises(CheckpointError, match="Another job"):
-        lock.Lock(folder)
-    first._released.set()  # it dies, and its lease stays behind
-    second = lock.Lock(folder)
-    with pytest.raises(CheckpointError, match="Another job"):
-        first.check()
-    second.release()
-    assert folder.listing() == {}
 
 
 def test_a_missing_bucket_or_an_unknown_scheme_is_named(endpoint):

@@ -1,8 +1,12 @@
 """Weights that have not changed are stored once, and every checkpoint stays whole."""
 
+import contextlib
 import errno
+import itertools
 import os
 import shutil
+import signal
+import sys
 import threading
 from unittest import mock
 
@@ -13,12 +17,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evtrain
 from evtrain import CheckpointError
-from evtrain.checkpoint import sharing
+from evtrain.checkpoint import runs, sharing
 from evtrain.checkpoint.digest import digest, fold
 from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.storage import Folder
 from evtrain_plugins import EMA, Checkpoint
+from tests.checkpoint.test_processes import FILE_CALLS
 from tests.helpers import assert_same, plain_loop, quiet
+from tests.pool import process_context
 from tests.s3 import client, serve
 from tests.sharding.backends import BACKENDS, each, under
 
@@ -69,7 +75,7 @@ def checkpoints(run):
 def assert_whole(*paths):
     assert paths
     for path in paths:
-        Reader(Folder(path)).index().verify()
+        Reader(Folder(str(path))).index().verify()
 
 
 def assert_holds(path, expected):
@@ -130,7 +136,9 @@ def test_ten_checkpoints_of_a_lora_run_take_little_more_than_one_base(backend, t
         trainer = under(backend, model, lambda m, x: m(x, labels=x).loss, adam, packs)
         trainer.fit(evtrain.split(tokens), steps=steps)
     assert len(checkpoints(tmp_path)) == 10
-    assert 1 < stored(tmp_path) * BASE / base < 1.25
+    # Beside so small a base, the JSON would count for more than the adapters do.
+    files = {path.stat().st_ino: path.stat().st_size for path in tmp_path.glob("*/*.safetensors")}
+    assert 1 < sum(files.values()) / base < 1.15
     (loaded := quiet(model := lora(), lambda m, x: 0, adam(model))).load(
         tmp_path, weights_only=True
     )
@@ -252,6 +260,73 @@ def test_shared_data_goes_with_the_last_checkpoint_that_uses_it(run):
     system.rm(f"{run}/renamed", recursive=True)
     trainer.fit(data(), steps=5)
     assert stored(run) < 1.1
+
+
+def save_and_die(run, fatal_call):
+    """kill -9 before that call to the file system, in a save that links one file and adds one."""
+
+    def count(frame, kind, function):
+        if kind == "c_call" and function.__name__ in {*FILE_CALLS, "link"} - {"write"}:
+            fatal_call.value -= 1
+            if not fatal_call.value:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer = after_an_edit(run)
+    trainer.on("on_save", lambda event: sys.setprofile(count))
+    trainer.fit(data(), steps=2)
+    sys.setprofile(None)
+
+
+def after_an_edit(run):
+    trainer = quiet(model := Adapted(), loss, adam(model), packs=[Checkpoint(run, 100, keep=1)])
+    trainer.on("post_step", lambda event: model.base[0].weight.data.mul_(2), once=2)
+    return trainer
+
+
+def assert_goes_on(run):
+    (trainer := after_an_edit(run)).fit(data(), steps=3)
+    assert len(checkpoints(run)) == 1
+    assert stored(run) < 1.4
+    assert torch.equal(trainer.model.base[0].weight, 2 * Adapted().base[0].weight)
+    assert_holds(run, trainer)
+
+
+@pytest.mark.parametrize("stride", [31, pytest.param(4, marks=pytest.mark.soak)])
+def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_no_waste(stride, tmp_path):
+    context = process_context()
+    for call in itertools.count(stride, stride):
+        after_an_edit(run := tmp_path / str(call)).fit(data(), steps=1)
+        process = context.Process(target=save_and_die, args=(run, left := context.Value("i", call)))
+        process.start()
+        process.join(120)
+        assert process.exitcode == (0 if left.value > 0 else -signal.SIGKILL)
+        assert_whole(runs.find(Folder(run)))
+        assert_goes_on(run)
+        if not process.exitcode:
+            break
+    assert call > stride
+
+
+@pytest.mark.parametrize(
+    "allowed",
+    [pytest.param(n, marks=[pytest.mark.soak] * (n not in (4, 10))) for n in range(1, 15)],
+)
+def test_a_job_that_is_cut_off_from_its_bucket_at_any_moment_does_too(allowed, server):
+    after_an_edit(run := f"s3://bucket/cut-{allowed}").fit(data(), steps=1)
+    rule = server.fail("PUT|POST|DELETE", fault=403, times=10**6, after=allowed)
+    with contextlib.suppress(CheckpointError):
+        after_an_edit(run).fit(data(), steps=2)
+    server.reset()
+    assert rule.hits
+    assert_whole(runs.find(Folder(run)))
+    assert_goes_on(run)
+
+
+def test_a_bucket_is_not_asked_for_the_base_again(server):
+    server.reset()
+    build("s3://bucket/asked").fit(data(), steps=3)
+    methods = [method for method, path in server.requests if ".shared." in path]
+    assert [method for method in methods if method != "HEAD"] == ["PUT"]
 
 
 def test_a_disk_without_hard_links_gets_copies(tmp_path):
