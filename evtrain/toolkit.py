@@ -11,6 +11,7 @@ from evtrain.distributed.randomness import GENERATORS, moved_generators, random_
 from evtrain.export.libraries import BY_TRAINER
 from evtrain.export.twin import make_twin, own_class
 from evtrain.export.weights import Lazy, Weights, computed_together
+from evtrain.loop.averaged import with_visible_means
 from evtrain.loop.job import State
 from evtrain.loop.metrics import Samples, describe, means
 from evtrain.loop.persistence import prepare_to_save
@@ -46,4 +47,5 @@ __all__ = [
     "runs",
     "tensors_of",
     "under_autocast",
+    "with_visible_means",
 ]

@@ -351,3 +351,31 @@ def out_variant(op: Any) -> tuple[Any, list[str]]:
         if outs and inputs(other) == inputs(op) and all(str(a.type) == "Tensor" for a in outs):
             return other, [each.name for each in outs]
     return None, []
+
+
+def graph_compiler(backend: Any, mode: Any, options: Any, dynamic: bool | None) -> Any:
+    """What `torch.compile` would hand its graphs to. Wrapping a backend has no public way."""
+    backend = backend or getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+def compile_as_one_frame(module: nn.Module, options: dict[str, Any]) -> None:
+    """`module.compile()` for torch's own classes, in whose code torch never starts to trace."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    # torch limits the compilations of each code object, which only one class should share.
+    call.__code__ = _CODE_BY_CLASS.setdefault(type(module), call.__code__.replace())
+    module._compiled_call_impl = torch.compile(call, **options)
+
+
+_CODE_BY_CLASS: dict[type, Any] = {}
+
+
+def may_be_written(placeholder: Any) -> bool:
+    """Whether a traced graph may change this input in place, as its stand-in's version shows."""
+    through_data = any("data" in str(user.target) for user in placeholder.users)
+    return through_data or getattr(placeholder.meta.get("example_value"), "_version", 1) > 0

@@ -1,40 +1,85 @@
 """Finding out how many items a scalar is a mean over, from the pass that made it."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from evtrain.data.batches import IGNORED_LABEL
-from evtrain.torch_internals import gradient_shape, saved_for_backward
+from evtrain.distributed.randomness import random_state_kept
+from evtrain.torch_internals import gradient_shape, may_be_written, saved_for_backward
 
 # What was divided by. One that was kept in 16 bits is only known to lie in a range.
 Divisors = set[range]
 _MEAN = 1  # reduction="mean", as autograd keeps it
+_NOTED = "evtrain: divisors"  # in the metadata of a compiled graph's node
 
 
 def divisors_in_graph(loss: Tensor) -> Divisors:
     """Read from the scalar end of the loss's graph, so that the pass itself runs untouched."""
     known: dict[Any, Divisors] = {}
-    pending = [loss.grad_fn] if loss.grad_fn else []
+    last = loss.grad_fn, loss.output_nr
+    pending: list[Any] = [last] if loss.grad_fn else []
     while pending:  # no recursion, since a loss may be a sum of thousands of terms
-        node = pending[-1]
+        node, output = pending[-1]
         terms = [
-            term
+            (term, index)
             for term, index in node.next_functions
             if term and (math.prod(gradient_shape(term, index)) == 1 or "Stack" in term.name())
         ]
-        if unknown := [term for term in terms if term not in known]:
+        if noted := node.metadata.get((_NOTED, output)):
+            known[pending.pop()] = noted
+        elif unknown := [term for term in terms if term not in known]:
             pending += unknown
         else:
             inner = set().union(*(known[term] for term in terms))
             known[pending.pop()] = inner | _divisors_of(node, bool(inner))
-    return known.get(loss.grad_fn, set())
+    return known.get(last, set())
+
+
+def with_visible_means(graph: GraphModule) -> Callable[[Any, Sequence[Any]], Any]:
+    """For a graph that torch.compile has traced: `run(compiled, inputs)`, for a checked pass.
+
+    Compiled, it is a single node to autograd. So it first runs uncompiled, on copies and with no
+    gradients, to learn what its scalars average. The pass itself is then the same as any other,
+    which keeps a resumed run exact.
+    """
+    values = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+    if not any(isinstance(v, Tensor) and v.requires_grad and not v.ndim for v in values):
+        return lambda compiled, inputs: compiled(*inputs)
+    uncompiled = GraphModule(graph, copy.deepcopy(graph.graph))
+    written = list(map(may_be_written, graph.graph.find_nodes(op="placeholder")))
+
+    def run(compiled: Any, inputs: Sequence[Any]) -> Any:
+        watcher, copies, device = MeanWatcher(), list(inputs), torch.device("cpu")
+        for index, value in enumerate(inputs):
+            if not isinstance(value, Tensor):
+                continue
+            # Weights are detached too, or autocast would cache casts that have no gradient.
+            stays = isinstance(value, Parameter) and not written[index]
+            copies[index] = value.detach() if stays else value.detach().clone()
+            device = device if value.is_cpu else value.device
+            if not value.ndim:  # it may be a mean from before a break in the graph
+                watcher.note(copies[index], divisors_in_graph(value))
+        with random_state_kept(device), torch.no_grad(), watcher:
+            found = list(map(watcher.divisors, uncompiled(*copies)))
+        del watcher, copies
+        outputs = compiled(*inputs)
+        for output, divisors in zip(outputs, found, strict=True):
+            if divisors and isinstance(output, Tensor) and output.grad_fn:
+                node: Any = output.grad_fn
+                node.metadata[_NOTED, output.output_nr] = divisors
+        return outputs
+
+    return run
 
 
 def _divisors_of(node: Any, of_means: bool) -> Divisors:
@@ -66,6 +111,9 @@ class MeanWatcher(TorchFunctionMode):
         with torch.compiler.set_stance("force_eager"), self:
             yield
 
+    def note(self, tensor: Tensor, divisors: Divisors) -> None:
+        self._tensors[id(tensor)] = tensor, divisors
+
     def divisors(self, value: object) -> Divisors:
         if isinstance(value, float):
             return self._numbers.get(value, set())
@@ -89,7 +137,7 @@ class MeanWatcher(TorchFunctionMode):
             elif name in ("div", "truediv", "itruediv", "divide") and args[1:] and not found:
                 found = _as_divisor(args[1])
             if found:
-                self._tensors[id(result)] = result, found
+                self.note(result, found)
         return result
 
 
