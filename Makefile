@@ -37,8 +37,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.width
 
 gpu-check:
-	$(GPU_PYTHON) scripts/offline.py run -m pytest -q -m "device and not hub and not soak" $(ARGS)
-	$(GPU_PYTHON) scripts/offline.py run -m benchmarks.peers linear mlp gpt conv
+	$(GPU_PYTHON) scripts/offline.py run scripts/gpu_check.py $(ARGS)
 
 offline-deps: .venv/development
 	$(BIN)/python scripts/offline.py fetch

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import evtrain
+from evtrain.torch_internals import clear_cublas_workspaces
 from evtrain_plugins import Capture, ClipNorm, Compile
 
 RATE = 1e-4
@@ -21,7 +22,7 @@ def adamw(model, fused=False):
 
 
 def on(device, batch):
-    return batch if device.type == "cpu" else [part.to(device) for part in batch]
+    return batch if device.type == "cpu" else [part.to(device, non_blocking=True) for part in batch]
 
 
 def plain(model, loss, data, device, fused=False):
@@ -74,6 +75,37 @@ def hand_tuned(model, loss, data, device):
             )
             for parameter in parameters:
                 parameter.grad = None
+
+    return epoch
+
+
+def one_graph(model, loss, data, device):
+    """The whole step as one CUDA graph, made as torch's manual shows. It has no guard either."""
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True, capturable=True)
+    inputs, graph = on(device, next(iter(data))), torch.cuda.CUDAGraph()
+
+    def step():
+        optimizer.zero_grad()
+        loss(model, inputs).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    clear_cublas_workspaces()  # one from outside the graph's pool may be freed by a peer
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    clear_cublas_workspaces()
+
+    def epoch(kept=optimizer):  # the graph works on the memory of its state
+        for batch in data:
+            for fixed, part in zip(inputs, batch, strict=True):
+                fixed.copy_(part, non_blocking=True)
+            graph.replay()
 
     return epoch
 

@@ -8,22 +8,25 @@ from typing import Any
 
 
 def interleaved(
-    contenders: dict[str, Callable[[], Any]], rounds: int, own_clock: bool = False
+    contenders: dict[str, Callable[[], Any]],
+    rounds: int,
+    own_clock: bool = False,
+    warm_up: bool = True,
 ) -> dict[str, list[float]]:
-    """Each contender's seconds in each round, after one round to warm up.
+    """Each contender's seconds in each round, after one round to `warm_up`.
 
     With `own_clock`, a contender returns the seconds that count.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     gc.collect()
-    for turn in range(rounds + 1):
+    for turn in range(rounds + warm_up):
         shift = turn % len(names)
         for name in names[shift:] + names[:shift]:
             began = time.perf_counter()
             result = contenders[name]()
             times[name].append(result if own_clock else time.perf_counter() - began)
-    return {name: seconds[1:] for name, seconds in times.items()}
+    return {name: seconds[warm_up:] for name, seconds in times.items()}
 
 
 def report(title: str, times: dict[str, list[float]], steps: int) -> None:

@@ -22,12 +22,23 @@ WITH_DEPENDENCIES = [
     "py-cpuinfo",
     "pydantic",
     "pytest",
+    "pytest-xdist",
     "rich",
     "safetensors",
     "einops",
+    "lightning-utilities",
+    "transformers>=5",
 ]
 # Theirs include torch, which must stay the host's.
-ALONE = ["deepspeed==0.20.4", "fairscale==0.4.13"]
+ALONE = [
+    "deepspeed==0.20.4",
+    "fairscale==0.4.13",
+    "accelerate",
+    "lightning",
+    "peft",
+    "pytorch-ignite",
+    "torchmetrics",
+]
 
 
 def fetch() -> None:
@@ -37,15 +48,15 @@ def fetch() -> None:
 
 
 def write_entry_points() -> None:
-    """Packs are found by entry point, which an install would write."""
+    """Packs and exporters are found by entry point, which an install would write."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     info = FOLDER / f"evtrain-{project['version']}.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text(f"Name: evtrain\nVersion: {project['version']}\n")
-    lines = [
-        f"{name} = {target}" for name, target in project["entry-points"]["evtrain.packs"].items()
-    ]
-    (info / "entry_points.txt").write_text("\n".join(["[evtrain.packs]", *lines, ""]))
+    lines = []
+    for group, entries in project["entry-points"].items():
+        lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
+    (info / "entry_points.txt").write_text("\n".join([*lines, ""]))
 
 
 def run(arguments: list[str]) -> int:
@@ -53,6 +64,7 @@ def run(arguments: list[str]) -> int:
     # The host's own packages come before the fetched ones, which may be for another Python.
     paths = [ROOT, ROOT / "plugins", FOLDER, *filter(None, sys.path[1:]), FOLDER / "packages"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment["HF_HUB_OFFLINE"] = "1"
     report = "import torch; print('torch', torch.__version__, 'GPUs:', torch.cuda.device_count())"
     subprocess.run([sys.executable, "-c", report], check=True)
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment).returncode
