@@ -15,6 +15,10 @@ class ConfigError(ValueError):
     """A request that cannot be honoured. The message names the cause and the remedy."""
 
 
+class OutOfStep(ConfigError):
+    """The ranks have met in different calls. All of them raise it."""
+
+
 class CheckpointError(RuntimeError):
     """A checkpoint that cannot be written or read. The message names the cause and the remedy."""
 

@@ -8,6 +8,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -154,6 +155,17 @@ def mark_stepped(optimizer: Optimizer) -> None:
 def inner_schedulers(scheduler: Any) -> Iterable[Any]:
     """The members of a SequentialLR or a ChainedScheduler."""
     return getattr(scheduler, "_schedulers", ())
+
+
+def process_groups() -> set[Any]:
+    """All that this rank is in."""
+    return set(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def default_timeout() -> timedelta:
+    """The timeout that `init_process_group` was given."""
+    group: Any = torch.distributed.group.WORLD
+    return cast(timedelta, group._get_backend(group._device_types[0]).options._timeout)
 
 
 def forget_persistent_workers(loader: Any) -> None:

@@ -1,5 +1,7 @@
 """Loads this rank's batches, and saves and restores the data position."""
 
+import copy
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, RunMismatchError
 
 _END = object()
+# A stream whose state takes longer to copy is not asked at each step. Reading finds its place.
+_CHEAP_SECONDS = 0.005
 ANOTHER_ORDER = (
     "The data came in another order when it was read again, so its position cannot be found. Draw "
     "the order from a seed and set_epoch, from torch's, NumPy's or Python's global generator, or "
@@ -51,6 +55,7 @@ class Feed:
         self._early: list[Any] = []
         self._drained = False
         self._reading = False
+        self._state_is_cheap = True
         self._left: int | None = None
         # Left to the cycle collector, a loader's iterator waits five seconds for each worker.
         self._open_iterator: list[Any] = []
@@ -139,19 +144,27 @@ class Feed:
         in_process = isinstance(source, IndexedSource) and not source.data.num_workers
         return in_process or source.can_read_ahead(count)
 
-    def bookmark(self) -> Callable[[], None]:
-        """Before such a `peek`: a function that takes it back."""
-        source = self.source
-        if not isinstance(source, IndexedSource) or source.data.num_workers:
-            return lambda: None
-        generators = randomness.capture()
-        state = self._reopen_at or source.state_dict(self._taken, settled=True)
+    def bookmark(self) -> Callable[[], None] | None:
+        """Before a `peek`: a function that takes it back, or None if it can just be left."""
+        source, is_new = self.source, self._batches is None and self._reopen_at is None
+        if self._batches is not None and not source.is_moved_by_reading():
+            return None
+        generators, began = randomness.capture(), time.perf_counter()
+        state = self._reopen_at or source.state_dict(
+            self._taken, self._state_is_cheap and not self._ahead
+        )
+        if state.get("state") is not None:  # a stream's own, which it may go on to change
+            state = {**state, "state": copy.deepcopy(state["state"])}
+            self._state_is_cheap &= time.perf_counter() - began < _CHEAP_SECONDS
 
         def take_back() -> None:
             randomness.restore(generators)
-            self._reopen_at = state
             source.abandon()
             self._close()
+            if is_new:
+                source.resume_between_passes(state)
+            else:
+                self._reopen_at = state
 
         return take_back
 

@@ -145,6 +145,10 @@ class IndexedSource(Source):
         draws_late = inner.replacement or inner.num_samples != len(inner.data_source)
         return not draws_late and (self._drained or self._pulled + count < len(self._sampler))
 
+    def is_moved_by_reading(self) -> bool:
+        # Workers keep a journal, and a TensorDataset, which needs no copy, draws nothing.
+        return not self.has_workers and self._copy is not None
+
     def assume_used(self) -> None:
         # Persistent workers were running then, so starting them must cost no random number now.
         if self._copy is None and self.data.persistent_workers:

@@ -68,6 +68,10 @@ class Source:
         """Whether reading so many more batches early would change nothing, then or later."""
         return False
 
+    def is_moved_by_reading(self) -> bool:
+        """Whether its state, once batches are read, no longer leads back to just before them."""
+        raise NotImplementedError
+
     def hold(self, batch: Any, held: int) -> Any:
         """The batch, fit to be kept as the last of `held` while more are read."""
         if self.refills:

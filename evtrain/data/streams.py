@@ -87,6 +87,9 @@ class Stream(Source):
     def can_read_ahead(self, count: int) -> bool:
         return type(self.data) in (list, tuple)
 
+    def is_moved_by_reading(self) -> bool:
+        return not self.can_read_ahead(1)
+
     def _find(self, position: int, state: SourceState) -> Iterator[Any]:
         """The batches after `position`: by the stream's state if that works, else by reading."""
         self.strayed = False
@@ -165,7 +168,7 @@ class Stream(Source):
                     del batch
             if is_new:
                 is_new, self._first = False, first
-                if len(set(self.mesh.world.exchange("comparing streams", first))) > 1:
+                if len(self.mesh.world.distinct("comparing streams", first)) > 1:
                     raise ConfigError(
                         "evtrain.split needs the same batches on every rank, and the first one "
                         "differs. Seed the stream alike everywhere, or use evtrain.per_rank."

@@ -1,6 +1,7 @@
 """The ranks as a grid: those that divide the data, and those that divide one copy of the model."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +41,14 @@ class Mesh:
         """The data-parallel group's values. Like the world's exchange, it needs every rank."""
         return self.data_peers(self.world.exchange(purpose, value))
 
+    def fold(self, purpose: str, value: T, merge: Callable[[T, T], T]) -> T:
+        """The data-parallel group's values, merged as by the world's fold. It needs every rank."""
+
+        def by_group(lower: dict[int, T], higher: dict[int, T]) -> dict[int, T]:
+            return lower | higher | {k: merge(lower[k], higher[k]) for k in lower.keys() & higher}
+
+        return self.world.fold(purpose, {self.model_rank: value}, by_group)[self.model_rank]
+
     def data_group(self, device: torch.device) -> Any:
         """The process group of the ranks that hold the same part of the model.
 
@@ -56,15 +65,15 @@ class Mesh:
 @functools.cache
 def _data_group(world: World, model_size: int, device_type: str) -> Any:
     groups = [range(first, world.size, model_size) for first in range(model_size)]
-    return _own_group(groups, device_type)
+    return _own_group(world, groups, device_type)
 
 
 @functools.cache
 def _model_group(world: World, model_size: int, device_type: str) -> Any:
     groups = [range(first, first + model_size) for first in range(0, world.size, model_size)]
-    return _own_group(groups, device_type)
+    return _own_group(world, groups, device_type)
 
 
-def _own_group(groups: list[range], device_type: str) -> Any:
+def _own_group(world: World, groups: list[range], device_type: str) -> Any:
     backend = "gloo" if device_type == "cpu" else None
-    return dist.new_subgroups_by_enumeration(list(map(list, groups)), backend=backend)[0]
+    return dist.new_subgroups_by_enumeration(list(map(list, groups)), world.timeout, backend)[0]

@@ -4,6 +4,9 @@ import atexit
 import os
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ import torch.distributed as dist
 from evtrain.errors import ConfigError
 
 
-def start_process_group(rank: int, size: int, device: torch.device) -> None:
+def start_process_group(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
     if size == 1:
         store: Any = dist.HashStore()  # type: ignore[attr-defined]
     elif missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():
@@ -21,11 +24,32 @@ def start_process_group(rank: int, size: int, device: torch.device) -> None:
             "Start the job with torchrun, or unset WORLD_SIZE."
         )
     else:
-        store = next(dist.rendezvous("env://"))[0]  # type: ignore[attr-defined]
+        store = next(dist.rendezvous("env://", timeout=timeout))[0]  # type: ignore[attr-defined]
+        store.set_timeout(timeout)
         store = dist.PrefixStore(_attempt_token(store, rank, size), store)  # type: ignore[attr-defined]
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    with _connecting_late():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     atexit.register(_leave)
+
+
+def new_cpu_group(timeout: timedelta) -> Any:
+    """A process group of all ranks, on gloo."""
+    with _connecting_late():
+        return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@contextmanager
+def _connecting_late() -> Iterator[None]:
+    """A gloo group made inside opens a socket when it first needs it, not one for every rank."""
+    name = "TORCH_GLOO_LAZY_INIT"
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]
 
 
 def _attempt_token(store: Any, rank: int, size: int) -> str:

@@ -1,23 +1,34 @@
 """The processes of a job, and the ways in which they talk."""
 
+import logging
 import os
-import pickle
 import socket
-from collections.abc import Callable
-from functools import cache
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from evtrain.distributed.channel import Channel
 from evtrain.distributed.rendezvous import start_process_group
-from evtrain.errors import ConfigError, unknown
+from evtrain.distributed.watchdog import Watchdog
+from evtrain.errors import ConfigError, OutOfStep, positive, printable, unknown
+from evtrain.torch_internals import default_timeout, process_groups
 
 T = TypeVar("T")
-_LENGTH_BYTES = 8
-# Most messages fit in this, and so cost one collective.
-_SLOT_BYTES = 512
+logger = logging.getLogger("evtrain")
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+# A rank that has waited this long says for whom.
+_LONG_WAIT_SECONDS = 60
+# How long a rank that has failed gives the others to fail too, and then to join its next call.
+_FAILING_SECONDS, _JOINING_SECONDS = 2, 10
 
 
 class World:
@@ -27,25 +38,34 @@ class World:
     `ConfigError` that says what the others were doing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: timedelta | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
         self.size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.device = self._own_device()
+        # The longest that any wait for other ranks may take.
+        self.timeout = timeout or (default_timeout() if joined else DEFAULT_TIMEOUT)
         # How many exchanges this rank has entered. One that is behind is one that is waited for.
         self.exchanges = 0
         # If set, `observer(purpose, exchange)` makes each exchange, so that a trace can time it.
         self.observer: Callable[[str, Callable[[], Any]], Any] | None = None
+        # If set, it is called with each exchange's purpose first, for work that must come before.
+        self.before_exchange: Callable[[str], None] | None = None
         # True while this rank runs a filler batch, which the others must not see.
         self.filling = False
-        self._control: Any = None
+        # An error that this rank may have had alone, and the store's key that counts such ranks.
+        self._failure: tuple[str, str] | None = None
         # Ranks that NCCL would find on one GPU.
         self._sharing: list[int] = []
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
-            self._control = dist.new_group(backend="gloo")
+            self.channel = self.new_channel()
+            seconds = min(_LONG_WAIT_SECONDS, self.timeout.total_seconds() / 3)
+            self.watchdog = Watchdog(
+                self.rank, self.size, self.open_store(), self._progress, seconds
+            )
             self._sharing = self._ranks_on_one_gpu()
 
     def __repr__(self) -> str:
@@ -54,7 +74,19 @@ class World:
     def ensure_process_group(self) -> None:
         """Start torch's default process group. Backends need one even on a single process."""
         if not dist.is_initialized():
-            start_process_group(self.rank, self.size, self.device)
+            start_process_group(self.rank, self.size, self.device, self.timeout)
+
+    def new_channel(self) -> Channel:
+        """A way for all ranks to talk that no other traffic uses, as another thread needs."""
+        return Channel(self.rank, self.size, self.timeout)
+
+    @contextmanager
+    def timing_new_groups(self) -> Iterator[None]:
+        """Process groups that libraries make inside get the job's timeout, not their own."""
+        before = process_groups()
+        yield
+        for group in process_groups() - before:
+            group.set_timeout(self.timeout)
 
     def resolve_device(self, device: torch.device | str | None) -> torch.device:
         """The device asked for. A bare "cuda" means this rank's own."""
@@ -84,20 +116,45 @@ class World:
 
     def exchange(self, purpose: str, value: T) -> list[T]:
         """Every rank's picklable `value`, by rank. `purpose` names the call if ranks differ."""
+        return self.fold(purpose, [value], list.__add__)
+
+    def distinct(self, purpose: str, value: T) -> list[T]:
+        """Like `exchange`, but equal values come once, and so the messages stay small."""
+        return self.fold(purpose, [value], _without_repeats)
+
+    def fold(self, purpose: str, value: T, merge: Callable[[T, T], T]) -> T:
+        """The ranks' values, merged in pairs and in their order. All get the very same result."""
         if self.size == 1:
-            return [value]
+            return value
+        if self.before_exchange is not None:
+            self.before_exchange(purpose)
         self.exchanges += 1
-        message = pickle.dumps((purpose, value))
+        work = partial(self._fold, purpose, value, merge)
         try:
-            if self.observer is None:
-                return self._exchange(message)
-            return cast(list[T], self.observer(purpose, lambda: self._exchange(message)))
+            return cast(T, work() if self.observer is None else self.observer(purpose, work))
         except RuntimeError as error:  # a timeout, or a rank that is gone
-            error.add_note(f"evtrain: rank {self.rank} was waiting for the others in {purpose}")
+            waiting = f"evtrain: rank {self.rank} was waiting for the others in {purpose}"
+            error.add_note(printable(f"{waiting}. {self.watchdog.verdict}").rstrip(". "))
             raise
+
+    def report_failure(self, error: Exception) -> None:
+        """Show an error now, since a `finally` of the user's may yet wait for the other ranks."""
+        if self.size == 1:
+            return
+        summary = traceback.format_exception_only(error)[0].strip()
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        logger.error(
+            "%s",
+            printable(f"Rank {self.rank} has failed at {frame.filename}:{frame.lineno}: {summary}"),
+        )
+        with suppress(RuntimeError):  # the store may have gone with another rank
+            self.store.add(key := f"evtrain/failed/{self.exchanges}", 1)
+            self._failure = summary, key
 
     def require_equal(self, subject: str, lines: list[str]) -> None:
         """Raise on every rank unless all have the same `lines`."""
+        if len(self.distinct(f"comparing {subject}", lines)) == 1:
+            return
         ranks = self.exchange(f"comparing {subject}", lines)
         for rank, theirs in enumerate(ranks):
             if theirs != ranks[0]:
@@ -112,25 +169,27 @@ class World:
 
     def open_store(self) -> Any:
         """A new connection to the job's key-value store, which takes no other rank to use."""
-        return self._control.get_group_store().clone()
+        return self.channel.group.get_group_store().clone()
+
+    @cached_property
+    def store(self) -> Any:
+        """One such connection, for calls that never block."""
+        return self.open_store()
 
     def barrier(self) -> None:
         """Wait until every rank is here."""
-        self.exchange("barrier()", None)
+        self.distinct("barrier()", None)
 
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on at least one rank."""
-        return any(self.exchange("any()", bool(flag)))
+        return any(self.distinct("any()", bool(flag)))
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The `source` rank's value: a tensor, or anything picklable."""
         if self.size == 1:
             return value
-        self.exchange("broadcast()", None)
-        box: list[Any] = [value]
-        if self.rank == source and isinstance(value, Tensor):
-            box = [_Blank(value)]
-        dist.broadcast_object_list(box, source, self._control)
+        own: list[Any] = [_Blank(value) if isinstance(value, Tensor) else value]
+        box = self.fold("broadcast()", own if self.rank == source else [], list.__add__)
         if not isinstance(box[0], _Blank):
             return value if self.rank == source else cast(T, box[0])
         if self.rank == source:
@@ -167,21 +226,22 @@ class World:
         combine: dict[str, Any] = {"sum": sum, "mean": sum, "max": max, "min": min}
         if op not in combine:
             raise unknown("reduction", op, combine)
+        result: Any
         if isinstance(value, Tensor):
-            self.exchange(f"reduce() of {value.dtype} {list(value.shape)}", None)
+            self.distinct(f"reduce() of {value.dtype} {list(value.shape)}", None)
             result = value.detach().clone(memory_format=torch.contiguous_format)
             if self.size > 1:
                 reduction = getattr(dist.ReduceOp, combine[op].__name__.upper())
                 dist.all_reduce(result, reduction, self.group_for(result))
         else:
-            result = combine[op](self.exchange("reduce()", value))
+            result = self.fold("reduce()", value, lambda *pair: combine[op](pair))
         return cast(T, result / self.size if op == "mean" else result)
 
     def group_for(self, tensor: Tensor) -> Any:
         """The process group that can carry this tensor, for calls to `torch.distributed`."""
         if self._sharing:
             self.require_own(tensor.device)
-        return self._control if tensor.is_cpu else None
+        return self.channel.group if tensor.is_cpu and self.size > 1 else None
 
     def _ranks_on_one_gpu(self) -> list[int]:
         """By UUID, since under a scheduler each task may see its own GPU as number 0."""
@@ -194,31 +254,48 @@ class World:
             ranks.setdefault(gpu, []).append(rank)
         return next((same for same in ranks.values() if len(same) > 1), [])
 
-    def _exchange(self, message: bytes) -> list[Any]:
-        slots = self._gather_bytes(len(message).to_bytes(_LENGTH_BYTES) + message, _SLOT_BYTES)
-        longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
-        messages = [slot[_LENGTH_BYTES:] for slot in slots]
-        if longest > _SLOT_BYTES - _LENGTH_BYTES:
-            messages = self._gather_bytes(message, longest)
-        purposes, values = zip(*map(pickle.loads, messages), strict=True)
-        for rank, other in enumerate(purposes):
-            if other != purposes[0]:
-                raise ConfigError(
-                    f"The ranks are out of step: rank 0 is in {purposes[0]}, and rank {rank} is in "
-                    f"{other}. Make that call on every rank, not under `if rank == 0`."
-                )
-        return list(values)
+    def _fold(self, purpose: str, value: T, merge: Callable[[T, T], T]) -> T:
+        # With the value goes the first rank that is in each of the first two different calls.
+        def checked(lower: Any, higher: Any) -> Any:
+            purposes = higher[0] | lower[0]
+            if len(purposes) == 1:
+                return lower[0], merge(lower[1], higher[1])
+            return dict(sorted(purposes.items(), key=itemgetter(1))[:2]), None
 
-    def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
-        mine = bytearray(data[:width].ljust(width))
-        rows = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
-        if width == _SLOT_BYTES:
-            # One hop, where gloo's all-gather goes round a ring of all the ranks.
-            copies = torch.frombuffer(mine * self.size, dtype=torch.uint8).view_as(rows)
-            dist.all_to_all_single(rows, copies, group=self._control)
-        else:
-            dist.all_gather(list(rows), torch.frombuffer(mine, dtype=torch.uint8), self._control)
-        return [row.tobytes() for row in rows.numpy()]
+        with self._after_failure(purpose) if self._failure else nullcontext():
+            purposes, result = self.channel.fold(({purpose: self.rank}, value), checked)
+        if len(purposes) > 1:
+            (first, _), (other, rank) = purposes.items()
+            raise OutOfStep(
+                f"The ranks are out of step: rank 0 is in {first}, and rank {rank} is in "
+                f"{other}. Make that call on every rank, not under `if rank == 0`."
+            )
+        return result
+
+    @contextmanager
+    def _after_failure(self, purpose: str) -> Iterator[None]:
+        """If this rank alone has failed, the others may wait for it in a backend for ever."""
+        assert self._failure is not None
+        (summary, key), self._failure = self._failure, None
+        deadline = time.monotonic() + _FAILING_SECONDS
+        while (is_alone := self.store.add(key, 0) % self.size) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if is_alone:
+            self.channel.patience = min(timedelta(seconds=_JOINING_SECONDS), self.timeout)
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_alone:
+                raise
+            raise RuntimeError(
+                f"{purpose} needs all ranks, and the others are still at the work in which rank "
+                f"{self.rank} failed with {summary}. Go on from the last checkpoint."
+            ) from error
+        finally:
+            self.channel.patience = None
+
+    def _progress(self) -> int | None:
+        return self.exchanges if self.observer is None else None
 
     def _own_device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -235,6 +312,10 @@ class World:
             )
         torch.accelerator.set_device_index(self.local_rank)
         return torch.device(accelerator.type, self.local_rank)
+
+
+def _without_repeats(lower: list[T], higher: list[T]) -> list[T]:
+    return lower + [value for value in higher if value not in lower]
 
 
 class _Blank:
@@ -262,12 +343,25 @@ class _Gather(torch.autograd.Function):
         return total[dist.get_rank(context.group)], None
 
 
-def world() -> World:
-    """This process's place in the job. The first call joins the other ranks, if there are any."""
-    if dist.is_available() and dist.is_initialized() and _world().size != dist.get_world_size():
-        # The user started a process group of their own after the first call.
-        _world.cache_clear()
-    return _world()
+def world(timeout: timedelta | float | None = None) -> World:
+    """This process's place in the job. The first call joins the other ranks, if there are any.
+
+    That call may give a `timeout`, or seconds, for every wait on other ranks. By default it is 30
+    minutes, or that of a process group which you have started yourself.
+    """
+    if timeout is not None:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        timeout = timedelta(seconds=min(positive("The timeout, in seconds,", seconds), 10**8))
+    is_joined = dist.is_available() and dist.is_initialized()
+    # The user may have started a process group of their own after the first call.
+    if not _current or (is_joined and _current[0].size != dist.get_world_size()):
+        _current[:] = [World(timeout)]
+    if timeout not in (None, _current[0].timeout) and _current[0].size > 1:
+        raise ConfigError(
+            f"The ranks have joined already, with a timeout of {_current[0].timeout}. Call "
+            "evtrain.world(timeout=...) before anything else of evtrain's."
+        )
+    return _current[0]
 
 
-_world = cache(World)
+_current: list[World] = []

@@ -1,6 +1,7 @@
 """What a plan asks of the loop, so that work which no handler needs is never done."""
 
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Needs(NamedTuple):
     queued_update: bool  # nobody would see that the update is queued before the verdict
 
     @classmethod
-    def of_all(cls, ranks: list[tuple[bool, ...]]) -> "Needs":
+    def of_all(cls, ranks: Sequence[tuple[bool, ...]]) -> "Needs":
         *work, clip_in_kernel, queued_update = zip(*ranks, strict=True)
         return cls._make((*map(any, work), all(clip_in_kernel), all(queued_update)))
 

@@ -74,7 +74,7 @@ class Changes:
     def apply(self) -> None:
         """Make the changes that any rank has asked for. Call it on all ranks together."""
         own, self.pending = self.pending, []
-        requests = [asked for asked in self._trainer.world.exchange("making changes", own) if asked]
+        requests = [asked for asked in self._trainer.world.distinct("making changes", own) if asked]
         if any(asked != requests[0] for asked in requests):
             raise ConfigError(
                 "The ranks asked for different changes with freeze, unfreeze or set_lr. Ask for "

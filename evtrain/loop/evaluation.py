@@ -18,6 +18,7 @@ from evtrain.errors import ConfigError
 from evtrain.events import BatchEvent, EvalEvent, LossFunction
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.feeding import fetch, new_feed
+from evtrain.loop.interrupts import Abandoned, Interrupts
 from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import means
 from evtrain.loop.modes import OptimizerModes, in_eval_mode
@@ -52,10 +53,11 @@ class Evaluation:
         transfer: Transfer,
         weigher: Weigher,
         buffers: WindowBuffers,
+        interrupts: Interrupts,
     ) -> None:
         self._of_the_loss, self._buffers = MetricWeights(weigher, is_loss=True), buffers
         self._trainer, self._reporter = trainer, reporter
-        self._modes, self._transfer = modes, transfer
+        self._modes, self._transfer, self._interrupts = modes, transfer, interrupts
         self._passes: list[_Pass] = []  # a handler may evaluate inside an evaluation
         self._feed: Feed | None = None
 
@@ -65,7 +67,7 @@ class Evaluation:
 
     def feed(self, data: Iterable[Any]) -> Feed:
         """The last feed is kept, and with it any persistent workers."""
-        self._trainer.world.exchange("evaluate() or predict()", None)
+        self._trainer.world.distinct("evaluate() or predict()", None)
         if self._feed is None or self._feed.in_epoch or not self._feed.reads(data):
             self._feed = new_feed(self._trainer, data, evaluating=True)
         return self._feed
@@ -139,9 +141,16 @@ class Evaluation:
         for index in count():
             if feed.source.refills:
                 self._transfer.wait()
-            fetched, _ = fetch(trainer, feed, 1, training=False)
-            agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1))
+            stalled = None
+            try:
+                fetched, _ = fetch(trainer, feed, 1, training=False)
+            except Abandoned as error:
+                fetched, stalled = [], error
+            stop = stalled is not None or (work.validating and self._interrupts.terminated)
+            agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1), stop=stop)
             window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, notes)
+            if window.notes.stop:
+                raise stalled or Abandoned
             self._run_window(work, window, index)
             feed.advance(1, window.fetched, window.notes.last)
             batches, weight = batches + window.fetched, weight + window.weight

@@ -3,16 +3,17 @@
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from evtrain import signals
 from evtrain.data.feed import one_shot_error
-from evtrain.distributed.randomness import random_state_kept
-from evtrain.errors import ConfigError, require_count
+from evtrain.distributed.randomness import capture, random_state_kept, restore
+from evtrain.errors import ConfigError, OutOfStep, require_count
 from evtrain.events import EpochEvent, FitEvent
 from evtrain.loop.evaluation import Evaluation
 from evtrain.loop.feeding import TrainingData
-from evtrain.loop.interrupts import Interrupts
+from evtrain.loop.interrupts import Abandoned, Interrupts
 from evtrain.loop.job import Job, event_fields
 from evtrain.loop.modes import OptimizerModes
 from evtrain.loop.reporting import Reporter
@@ -54,6 +55,8 @@ class Fit:
         self._stopped = self._validated = self._terminated = False
         # The moment at which a request to stop can ride on the next window's own message.
         self._stop_rides_at: tuple[int, int] | None = None
+        # Its traceback keeps a stalled loader alive, whose end would hold the last save up.
+        self._abandoned: BaseException | None = None
         self._check_arguments(val is not None)
         self._feed = self._data.choose(train)
         self._val = None if val is None else self._evaluation.feed(val)
@@ -69,27 +72,40 @@ class Fit:
         finally:
             self._training.end()
             self._data.in_fit = False
-            del self._feed, self._val  # or their workers would outlive a change of data
+            del (
+                self._feed,
+                self._val,
+                self._abandoned,
+            )  # or their workers would outlive a change of data
         return self._terminated
 
     def _run(self) -> None:
-        state, feed = self._state, self._feed
         self._start()
-        first_step, settled = state.step, state.moment
+        first_step = self._state.step
+        try:
+            self._train()
+        except Abandoned as error:
+            self._abandoned, self._stopped = error, True
+        self._finish(trained=self._state.step > first_step)
+        if self._abandoned is not None:
+            self._feed.interrupt(self._abandoned)
+
+    def _train(self) -> None:
+        state, feed = self._state, self._feed
+        settled = state.moment, state.validated
         while True:
             if self._val_every and state.step % self._val_every == 0:
                 self._validate()
             if feed.finished:
                 self._end_epoch()
-            if state.moment != settled:
-                settled = state.moment
+            if (state.moment, state.validated) != settled:
+                settled = state.moment, state.validated
                 self._training.announce(signals.between_steps, in_fit=True)
             if self._limit_met() or self._should_stop():
                 break
             if not feed.in_epoch:
                 self._begin_epoch()
             self._train_window()
-        self._finish(trained=state.step > first_step)
 
     def _start(self) -> None:
         trainer, state = self._trainer, self._state
@@ -113,7 +129,7 @@ class Fit:
         unseen = state.validated < state.step and not (self._val_every and self._validated)
         if self._val and unseen and trained and not self._stopped:
             # The last weights deserve it, but a longer fit would not validate here: leave no mark.
-            with random_state_kept(self._trainer.device):
+            with random_state_kept(self._trainer.device), suppress(Abandoned):
                 self._evaluation.evaluate(self._val, self._trainer.loss)
             if not state.validated:
                 self._val.source.abandon()  # or persistent workers would have their seeds already
@@ -128,19 +144,29 @@ class Fit:
         trainer, feed = self._trainer, self._feed
         if self._data.unconfirmed is not None:
             self._data.confirm(feed)
-        take_back = feed.bookmark() if self._stop_rides_at else None
-        fetched, following = self._data.fetch(feed)
-        count, interrupts = trainer.accumulate, self._interrupts
-        stop = take_back is not None and (interrupts.stop_requested or interrupts.terminated)
-        can_wait = trainer.world.size > 1 and feed.can_take_back(count + 1)
-        window = self._training.form_window(
-            "fit()", fetched, feed.ends_within(count), stop, can_wait
-        )
-        window.following, notes = following, window.notes
-        if notes.stop and take_back:
+        count, interrupts, rides = trainer.accumulate, self._interrupts, self._stop_rides_at
+        take_back = feed.bookmark() if rides or feed.source.resumable else None
+        try:
+            try:
+                fetched, following = self._data.fetch(feed)
+                stop = bool(rides) and (interrupts.stop_requested or interrupts.terminated)
+            except Abandoned as error:
+                fetched, following, stop, self._abandoned = [], None, True, error
+            can_wait = trainer.world.size > 1 and feed.can_take_back(count + 1)
+            window = self._training.form_window(
+                "fit()", fetched, feed.ends_within(count), stop, can_wait
+            )
+        except OutOfStep:  # a rank has given up its data where the others compare theirs
+            if not interrupts.any_rank_terminated():
+                raise
+            window = None
+        if window is None or window.notes.stop:
             self._stopped = True
-            take_back()
-        elif window.fetched:
+            if take_back:
+                take_back()
+            return
+        window.following, notes = following, window.notes
+        if window.fetched:
             self._step.run(window, lambda: feed.advance(count, window.fetched, notes.last))
             self._stop_rides_at = self._state.moment if notes.next_can_wait else None
         elif trainer.world.any(feed.position):
@@ -171,7 +197,12 @@ class Fit:
     def _validate(self) -> None:
         if self._val is None or self._state.validated >= self._state.step:
             return
-        _, metrics = self._evaluation.evaluate(self._val, self._trainer.loss)
+        generators = capture(self._trainer.device)
+        try:
+            _, metrics = self._evaluation.evaluate(self._val, self._trainer.loss)
+        except Abandoned:  # a resumed run begins this validation again
+            restore(generators, self._trainer.device)
+            raise
         self._trainer.schedules.after_validation(metrics)
         self._state.validated, self._validated = self._state.step, True
 
@@ -192,7 +223,7 @@ class Fit:
 
     def _agree_to_stop(self) -> None:
         own = (self._interrupts.stop_requested, self._interrupts.terminated)
-        for requested, terminated in self._trainer.world.exchange("fit(), between windows", own):
+        for requested, terminated in self._trainer.world.distinct("fit(), between windows", own):
             self._stopped |= requested or terminated
             self._terminated |= terminated
 
@@ -212,7 +243,7 @@ class Fit:
 
     def _last_step(self, event: FitEvent) -> int:
         """With data of their own, the ranks go on until the longest has ended."""
-        ends = self._trainer.world.exchange("planning the schedule", event.last_step)
+        ends = self._trainer.world.distinct("planning the schedule", event.last_step)
         if None in ends:
             raise ConfigError(
                 "The scheduler's factory must be told the number of updates, and the data has no "

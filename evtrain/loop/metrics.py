@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Real
+from operator import add
 from typing import Any, TypeVar
 
 import torch
@@ -121,14 +122,12 @@ def _totals(samples: Mapping[Key, Samples]) -> dict[Key, list[float]]:
 def sums(samples: Mapping[Key, Samples], mesh: Mesh | None = None) -> dict[Key, list[float]]:
     """The same over the data-parallel ranks, whose keys may differ, or on this one."""
     own = _totals(samples)
-    if mesh is None or mesh.world.size == 1:
-        return own
-    merged: dict[Key, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for rank in mesh.exchange("reducing metrics", own):
-        for key, (total, weight) in rank.items():
-            merged[key][0] += total
-            merged[key][1] += weight
-    return merged
+    return own if mesh is None else mesh.fold("reducing metrics", own, _added)
+
+
+def _added(lower: dict[Key, list[float]], higher: dict[Key, list[float]]) -> dict[Key, list[float]]:
+    both = lower.keys() & higher.keys()
+    return lower | higher | {key: list(map(add, lower[key], higher[key])) for key in both}
 
 
 def means(samples: Mapping[str, Samples], mesh: Mesh | None = None) -> dict[str, float]:

@@ -30,9 +30,10 @@ def prepare(trainer: Job) -> Layout:
     keep_sequences_apart(trainer.model)
     event = PrepareEvent(**event_fields(trainer))
     dtypes = {name: parameter.dtype for name, parameter in trainer.model.named_parameters()}
-    for stage in (signals.convert, signals.parallelize, signals.recompute, signals.compile):
-        plan.run[stage](event)
-    layout = plan.run[signals.prepare](event)
+    with world.timing_new_groups():
+        for stage in (signals.convert, signals.parallelize, signals.recompute, signals.compile):
+            plan.run[stage](event)
+        layout = plan.run[signals.prepare](event)
     if not isinstance(layout, Layout):
         raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
     if not isinstance(layout, ShardedLayout):

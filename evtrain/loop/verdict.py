@@ -23,7 +23,7 @@ from evtrain.parallel.gradients import Gradients
 
 def agreed_veto(world: World, reason: str | None) -> str | None:
     """A veto on one rank is a veto on all."""
-    return _joined(world.exchange("agreeing a veto", reason)) if world.size > 1 else reason
+    return _joined(world.distinct("agreeing a veto", reason)) if world.size > 1 else reason
 
 
 def reads_freely(trainer: Job) -> bool:
@@ -100,7 +100,7 @@ class Verdict:
         if agree and self._world.size > 1:
             is_shared = norms_agree and flag is not None and not self._own_flags
             own = (None if waits else self._own_reason(), waits, flag is not None, is_shared)
-            ranks = self._world.exchange("agreeing a veto", own)
+            ranks = self._world.distinct("agreeing a veto", own)
             reasons, waiting, flagged, shared = zip(*ranks, strict=True)
             if not all(waiting) or not any(flagged):
                 reason = _joined(reasons)

@@ -31,7 +31,7 @@ class Notes:
     buffers: bool = False  # some have joined or changed that the ranks have not agreed on
 
     @classmethod
-    def of_all(cls, ranks: list[tuple[Any, ...]]) -> "Notes":
+    def of_all(cls, ranks: Sequence[tuple[Any, ...]]) -> "Notes":
         last, changes, due, stop, can_wait, *checks = zip(*ranks, strict=True)
         return cls(all(last), any(changes), any(due), any(stop), all(can_wait), *map(any, checks))
 
@@ -72,26 +72,45 @@ def form_window(
     if world.size == 1:
         return Window(batches, weights, sum(weights), len(fetched), notes, agenda.needs)
 
-    sizes = (sum(weights), len(fetched), len(batches))
-    ranks = world.exchange(purpose, (sizes, _fields_of(notes), tuple(agenda.needs), agenda.digest))
-    all_sizes, all_notes, needs, digests = map(list, zip(*ranks, strict=True))
-    if len(set(digests)) > 1:
+    # Ranks that share a model have the same batches, so the first speaks for them.
+    counted, count = not mesh.model_rank, len(batches)
+    sizes = (
+        sum(weights) * counted,
+        len(fetched) * counted,
+        count,
+        count,
+        mesh.data_rank if count else mesh.data_size,
+    )
+    own = (sizes, _fields_of(notes), tuple(agenda.needs), agenda.digest)
+    (weight, taken, fewest, most, leader), all_notes, needs, digest = world.fold(
+        purpose, own, _merged
+    )
+    if digest is None:
         world.require_equal("stage handlers", agenda.structure)
-    totals, taken, counts = zip(*mesh.data_peers(all_sizes), strict=True)
-    notes = Notes.of_all(all_notes)
-    window = Window(batches, weights, sum(totals), sum(taken), notes, Needs.of_all(needs))
+    window = Window(batches, weights, weight, taken, Notes(*all_notes), Needs(*needs))
     if window.weight:
-        window.leader = next(rank for rank, count in enumerate(counts) if count)
-        example = batches[0] if batches else None
-        if not all(counts):
+        window.leader, example = leader, batches[0] if batches else None
+        if not fewest:
             lender = window.leader * mesh.model_size
             lent = world.broadcast(
                 to_device(example, "cpu") if world.rank == lender else None, lender
             )
             example = example if batches else lent
         # Copies, since a loss function may take its batch apart.
-        window.fillers = [copy.deepcopy(example) for _ in range(max(counts) - len(batches))]
+        window.fillers = [copy.deepcopy(example) for _ in range(most - count)]
     return window
+
+
+def _merged(lower: Any, higher: Any) -> Any:
+    """Two parts of a window's message, which has the same size for any number of ranks."""
+    sizes, notes, needs, digests = zip(lower, higher, strict=True)
+    weights, taken, fewest, most, leaders = zip(*sizes, strict=True)
+    return (
+        (sum(weights), sum(taken), min(fewest), max(most), min(leaders)),
+        notes[0] if notes[0] == notes[1] else _fields_of(Notes.of_all(notes)),
+        needs[0] if needs[0] == needs[1] else tuple(Needs.of_all(needs)),
+        digests[0] if digests[0] == digests[1] else None,
+    )
 
 
 def in_pieces(

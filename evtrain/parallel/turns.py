@@ -57,26 +57,24 @@ class Turns:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """All ranks enter it together, and each stays until no other needs its shards."""
-        world: Any = self._world
-        exchange = self._exchange = world.exchange
 
-        def lend_first(purpose: str, value: Any) -> Any:
-            self._wait(f"in {purpose}")
-            return exchange(purpose, value)
+        def lend_first(purpose: str) -> None:
+            if purpose != _PURPOSE:
+                self._wait(f"in {purpose}")
 
-        self.active, world.exchange = True, lend_first
+        self.active, self._world.before_exchange = True, lend_first
         try:
             yield
             self._rejoin(_END)
         finally:
-            del world.exchange
+            self._world.before_exchange = None
             self.active = self.apart = False
             self._called.clear()
 
     def take(self, unit: int) -> None:
         """Returns when all other ranks take part in gathering the unit, which the caller does."""
         if not self.active:  # nobody lends, so all must want the same
-            self._world.exchange(f"gathering unit {unit} of a sharded model", None)
+            self._world.distinct(f"gathering unit {unit} of a sharded model", None)
             return
         self.apart = True
         self._wait(unit)
@@ -102,8 +100,8 @@ class Turns:
 
     def _wait(self, wish: int | str) -> None:
         while True:
-            wishes = self._exchange(_PURPOSE, wish)
-            if len(set(wishes)) == 1:
+            wishes = self._world.distinct(_PURPOSE, wish)
+            if len(wishes) == 1:
                 return
             self._were_uneven = True
             # The lowest lets a rank that is behind catch up, and one inside a unit finish it.
@@ -114,6 +112,7 @@ class Turns:
                 with outside_inference_mode():
                     self._lenders[unit]()
             elif _GO_ON not in wishes:
+                wishes = self._world.exchange(_PURPOSE, wish)
                 other = next(rank for rank, each in enumerate(wishes) if each != wishes[0])
                 raise ConfigError(
                     f"The ranks are out of step: rank 0 is {wishes[0]}, and rank {other} is "

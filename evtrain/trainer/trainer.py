@@ -280,7 +280,7 @@ class Trainer(Verbs):
         """A copy of the whole weights on the CPU, under the model's own names, on every rank."""
         layout = self.layout
         if layout.sharded:
-            self.world.exchange("full_state_dict()", None)
+            self.world.distinct("full_state_dict()", None)
         layout.catch_up()
         return layout.full_state_dict()
 
@@ -355,11 +355,11 @@ class Trainer(Verbs):
         self._modes = modes
         self._reporter = reporter = Reporter(self)
         self._changes = changes = Changes(self)
-        self._interrupts = interrupts = Interrupts()
+        self._interrupts = interrupts = Interrupts(self.world)
         self._writer = writer = Writer(self.world)
         self._step = step = Step(self, reporter, changes, interrupts, transfer, self._weigher)
         self._evaluation = evaluation = Evaluation(
-            self, reporter, modes, transfer, self._weigher, step.buffers
+            self, reporter, modes, transfer, self._weigher, step.buffers, interrupts
         )
         self._training = training = Training(self, step, changes, modes, writer)
         data = TrainingData(self, transfer)
@@ -397,6 +397,8 @@ class Trainer(Verbs):
             return work(*arguments)
         except BaseException as error:
             if self._calls == 1:
+                if isinstance(error, Exception):
+                    self.world.report_failure(error)
                 announce_error(self, self._writer, error)
             raise
         finally:

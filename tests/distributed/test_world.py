@@ -9,6 +9,7 @@ import torch
 import evtrain
 from evtrain import ConfigError
 from evtrain.distributed.world import World
+from tests.distributed.simulated import on_simulated_ranks
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.device
@@ -24,6 +25,27 @@ def test_collectives_on_objects(world_size):
     assert (world.any(world.rank == last), world.any(False)) == (True, False)
     reduced = [world.reduce(world.rank, op) for op in ("sum", "mean", "max", "min")]
     assert reduced == [sum(range(world_size)), last / 2, last, 0]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 6, 7, 8, 13, 64])
+def test_a_channel_keeps_the_ranks_order_in_few_messages(size):
+    def talk(channel, rank):
+        long = "x" * 600 * (rank % 2)
+        folded = channel.fold([(rank, long)], list.__add__)
+        return folded, channel.messages, channel.gather(rank), channel.broadcast(rank, size // 2)
+
+    for rank, (folded, messages, gathered, told) in enumerate(on_simulated_ranks(size, talk)):
+        assert folded == [(each, "x" * 600 * (each % 2)) for each in range(size)]
+        assert (gathered, told) == (None if rank else list(range(size)), size // 2)
+        assert messages <= 2 * size.bit_length()
+
+
+@pytest.mark.ranks(3)
+def test_distinct_values_and_the_first_rank_that_is_elsewhere():
+    world = evtrain.world()
+    assert world.distinct("a test", {"odd": world.rank % 2}) == [{"odd": 0}, {"odd": 1}]
+    with pytest.raises(ConfigError, match=r"rank 0 is in barrier\(\), and rank 2 is in any\(\)"):
+        world.any(True) if world.rank == 2 else world.barrier()
 
 
 @pytest.mark.ranks(1, 2)
@@ -71,7 +93,7 @@ def test_two_ranks_on_one_gpu_are_refused_where_nccl_would_fail(case):
         for name, answer in answers.items():
             mocks.enter_context(mock.patch(name, return_value=answer))
         mocks.enter_context(
-            mock.patch("torch.distributed.new_group", return_value=evtrain.world()._control)
+            mock.patch("torch.distributed.new_group", return_value=evtrain.world().channel.group)
         )
         world = World()
     assert world.device == gpu

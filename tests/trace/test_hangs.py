@@ -85,7 +85,7 @@ def test_an_untraced_timeout_names_its_signal_and_handler_or_its_wait():
         with pytest.raises(RuntimeError, match=r"(?s)Timed out.*on_epoch_end, handler lonely"):
             trainer.emit("on_epoch_end")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(world, "_control", groups[1])
+            patch.setattr(world.channel, "group", groups[1])
             with pytest.raises(RuntimeError, match=r"0 was waiting for the others in barrier\(\)"):
                 world.barrier()
         world.exchanges -= 1

@@ -155,11 +155,13 @@ class ReplicatedLayout(Layout):
         missing, late = reduced or self._buckets.reduce()
         ids = set(map(id, missing))
         own = {index for index, p in enumerate(self._trainable) if id(p) in ids} if ids else set()
-        ranks = self.world.exchange("finishing gradients", (own, late))
-        if any(late for _, late in ranks):
+        unused, late = self.mesh.fold(
+            "finishing gradients", (own, late), lambda a, b: (a[0] & b[0], a[1] or b[1])
+        )
+        if late:
             # What the ranks share already is unchanged by a second average.
             self._buckets.reduce()
-        for index in set.intersection(*(unused for unused, _ in self.mesh.data_peers(ranks))):
+        for index in unused:
             self._trainable[index].grad = None
 
     def drop_gradients(self) -> None:
