@@ -10,8 +10,6 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
 from evtrain.checkpoint import index, manifest
 from evtrain.checkpoint.buffers import Buffers
 from evtrain.checkpoint.lock import Lock
@@ -19,14 +17,15 @@ from evtrain.checkpoint.payload import Payload
 from evtrain.checkpoint.sharing import Plan, Sharing, write_file
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.tensors import Entry
+from evtrain.distributed.channel import Channel
 from evtrain.distributed.world import World
 from evtrain.errors import CheckpointError
 
 
 @functools.cache
-def _writers_group(world: World) -> Any:
-    """Writers run beside training, whose groups they must not touch."""
-    return dist.new_group(backend="gloo")
+def _writers_channel(world: World) -> Channel:
+    """Writers run beside training, whose messages they must not get among."""
+    return world.new_channel()
 
 
 class Writer:
@@ -54,7 +53,7 @@ class Writer:
         self, folder: Folder, payload: Payload, background: bool, then: Callable[[], None] | None
     ) -> None:
         """`then` runs on rank 0, once the checkpoint is whole."""
-        self._group = _writers_group(self._world) if self._world.size > 1 else None
+        self._channel = _writers_channel(self._world) if self._world.size > 1 else None
         then = then or (lambda: None)
         plan = self.sharing.plan(folder, payload)
         if not background:
@@ -143,21 +142,14 @@ class Writer:
 
     def _gather(self, report: Any) -> list[Any]:
         """On rank 0, every rank's. The others keep their own."""
-        if self._group is None:
-            return [report]
-        if self._world.rank > 0:
-            dist.gather_object(report, None, 0, self._group)
-            return [report]
-        # Rank 0's is the largest, and all would be padded to its size.
-        dist.gather_object(None, reports := [None] * self._world.size, 0, self._group)
-        return [report, *reports[1:]]
+        return (self._channel and self._channel.gather(report)) or [report]
 
     def _on_rank_zero(self, folder: Folder, work: Callable[[], Any]) -> Any:
         """Its result, or its failure, on every rank."""
         result, failure = self._attempt(folder, work) if self._world.rank == 0 else (None, None)
         verdict = [result, failure and str(failure)]
-        if self._group is not None:
-            dist.broadcast_object_list(verdict, 0, self._group)
+        if self._channel is not None:
+            verdict = self._channel.broadcast(verdict)
         if verdict[1] is not None:
             raise failure or CheckpointError(verdict[1])
         return verdict[0]

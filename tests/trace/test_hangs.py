@@ -73,8 +73,7 @@ def test_those_behind_are_missing_and_equals_are_not():
 def test_an_untraced_timeout_names_its_signal_and_handler_or_its_wait():
     world, soon = evtrain.world(), datetime.timedelta(seconds=0.2)
     groups = [dist.new_group(backend="gloo") for _ in range(2)]
-    for group in groups:
-        group.set_timeout(soon)
+    groups[0].set_timeout(soon)
     trainer = quiet(Net())
 
     @trainer.on("on_epoch_end")
@@ -86,6 +85,7 @@ def test_an_untraced_timeout_names_its_signal_and_handler_or_its_wait():
             trainer.emit("on_epoch_end")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(world.channel, "group", groups[1])
+            patch.setattr(world.channel, "patience", soon)
             with pytest.raises(RuntimeError, match=r"0 was waiting for the others in barrier\(\)"):
                 world.barrier()
         world.exchanges -= 1
