@@ -1,8 +1,10 @@
 """Each backend's bytes on a rank, and its step time beside the same backend driven by others.
 
-Run it with `torchrun --nproc-per-node 2 -m benchmarks.sharding`.
+Run it with `torchrun --nproc-per-node 2 -m benchmarks.sharding`, and name backends after it
+to run only those.
 """
 
+import argparse
 import statistics
 from functools import partial
 from operator import truediv
@@ -17,7 +19,7 @@ from evtrain.torch_internals import local
 from evtrain_plugins import ClipNorm, DeepSpeed
 from evtrain_plugins.deepspeed import library
 
-STEPS, ROUNDS = 4, 15
+STEPS = 4
 # Or ZeRO-3 keeps parameters of this model's size gathered.
 ZERO = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 5_000_000}
 adamw = partial(torch.optim.AdamW, lr=1e-3, fused=True)
@@ -140,7 +142,7 @@ def measure_memory(trainer, batches):
     return [trainer.world.reduce(size, "max") for size in sizes.values()]
 
 
-def measure(backend, rivals):
+def measure(backend, rivals, rounds):
     model, device = build(), evtrain.world().device
     pack = (
         DeepSpeed(int(backend[-1]), {"zero_optimization": ZERO}) if "zero" in backend else backend
@@ -154,7 +156,7 @@ def measure(backend, rivals):
     contenders = {"evtrain": lambda: trainer.fit(data)}
     for rival in rivals:
         contenders[rival.__name__] = partial(lambda step: [*map(step, batches)], rival(backend))
-    ours, *theirs = interleaved(contenders, ROUNDS).values()
+    ours, *theirs = interleaved(contenders, rounds).values()
     row = f"{backend:<8}" + "".join(f"{size:>12.1f}" for size in sizes)
     row += f"{statistics.median(ours) / STEPS * 1e3:>10.1f}"
     for times in theirs:
@@ -170,8 +172,14 @@ if __name__ == "__main__":
         **dict.fromkeys(["zero0", "zero1", "zero2", "zero3"], zero),
         **dict.fromkeys(["oss", "sddp"], (fairscale_by_hand,)),
     }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backends", nargs="*", help=f"any of {', '.join(backends)}")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    if not set(arguments.backends) <= backends.keys() or arguments.rounds < 2:
+        parser.error(f"choose backends from {', '.join(backends)}, and at least 2 rounds")
     say = print if evtrain.world().rank == 0 else lambda *_: None
     sizes = "MB:       parameters   gradients   optimizer"
     say(f"{sizes}   ms/step    over by hand           over Accelerate")
-    for backend, rivals in backends.items():
-        say(measure(backend, rivals))
+    for backend in arguments.backends or backends:
+        say(measure(backend, backends[backend], arguments.rounds))

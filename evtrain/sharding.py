@@ -14,6 +14,7 @@ from evtrain.parallel.gathered import DATA, Watched, may_be_edited
 from evtrain.parallel.gathering import GatheringLayout, gather_pieces
 from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
+from evtrain.parallel.narrowing import Narrowing
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
 from evtrain.parallel.placement import place, reset_module
 from evtrain.parallel.sharded import Objective, ShardedLayout
@@ -28,6 +29,7 @@ __all__ = [
     "FrozenShards",
     "GatheringLayout",
     "Idle",
+    "Narrowing",
     "Objective",
     "Region",
     "Selector",

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -290,6 +291,34 @@ def forget_forward_order(units: Iterable[Any]) -> None:
         state._comm_ctx.post_forward_order.clear()
         if (group := state._fsdp_param_group) is not None:
             group._post_forward_indices.clear()
+
+
+def set_gathering_policies(unit: Any, policy_of: Callable[[Tensor], Any]) -> None:
+    """Give each shard of an FSDP unit its own MixedPrecisionPolicy. Call it between passes.
+
+    torch reads the policy once, with which parameters are trained, and before 2.16 a unit has one.
+    """
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    for each in group.fsdp_params:
+        policy, before = policy_of(each.sharded_param), getattr(each, "param_dtype", None)
+        apply = functools.partial(type(each).init_dtype_attrs, each, policy)
+        each.init_dtype_attrs = lambda units_policy, apply=apply: apply()
+        apply()
+        if each.param_dtype != before:  # the whole parameter is then made anew
+            each.all_gather_outputs = []
+            vars(each).pop("_unsharded_param", None)
+    group._init_mp_dtypes()
+
+
+def is_compilers_own(frame: FrameType) -> bool:
+    """A compiled graph's first call reads its parameters' `data`, only to look for aliases."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._functorch.")
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    """Such a hook may use or change the module's weights."""
+    return bool(module._forward_pre_hooks)
 
 
 # What replaying a pass needs.

@@ -1,8 +1,9 @@
 """Units that compute with gathered copies of their parameters, which a forward pass may change."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +11,21 @@ from torch import Tensor, nn
 from evtrain.data.batches import map_tensors
 from evtrain.parallel.drift import is_plain
 from evtrain.parallel.layout import Shard
-from evtrain.torch_internals import foreach_copy_, is_view, version
+from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, version
 
 DATA: Any = Tensor.data
 
 
 class Watched(nn.Parameter):
-    """A frozen parameter's class while it is whole, since a change through `data` has no mark."""
+    """A frozen or rounded parameter's class while it is whole: `data` leaves no other mark."""
 
     @property
     def data(self) -> Tensor:
-        self.is_edited = True
-        plain: Tensor = DATA.__get__(self)
-        return plain
+        if torch.compiler.is_dynamo_compiling():  # it would follow this property for ever
+            return cast(Tensor, torch.compiler.disable(getattr)(self, "data"))
+        if not is_compilers_own(sys._getframe(1)):
+            self.is_edited = True
+        return cast(Tensor, DATA.__get__(self))
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -40,7 +43,7 @@ def may_be_edited(whole: Tensor, shard: Shard, piece: Tensor) -> bool:
     notes = vars(whole)
     if "first_version" not in notes:
         notes["first_version"] = version(whole)
-        if not shard.cut(whole.detach()).to(piece.device).equal(piece):
+        if not shard.cut(whole.detach()).to(piece.device).equal(piece.to(whole.dtype)):
             notes["is_edited"] = True
     return "is_edited" in notes or version(whole) != notes["first_version"]
 
@@ -49,7 +52,8 @@ class Gathered:
     """Writes this rank's pieces of a unit's whole parameters back to their shards.
 
     Comparing costs more than copying, so it copies all but the frozen ones that show no sign of a
-    change. The backend must gather a parameter into the same storage each time, in its own dtype.
+    change. A rounded copy gives back only the entries that changed, and `needs_digits` is told.
+    The backend must gather a parameter into the same storage each time, until `forget` is called.
     """
 
     def __init__(
@@ -58,7 +62,9 @@ class Gathered:
         slots: Mapping[str, tuple[nn.Module, str]],
         shard_of: Callable[[str], Shard],
         note: Callable[[str, Tensor], None],
+        needs_digits: Callable[[str], None],
     ) -> None:
+        self._needs_digits = needs_digits
         self.module, self.slots, self._shard_of, self._note = unit, slots, shard_of, note
         # By name: the whole parameter, and the memory that the backend gathers it into.
         self._homes: dict[str, tuple[Tensor, Tensor]] = {}
@@ -72,6 +78,10 @@ class Gathered:
     def is_in_model(self) -> bool:
         """Whether the modules hold the very tensors that their forward pass had."""
         return all(getattr(*self.slots[name]) is whole for name, (whole, _) in self._homes.items())
+
+    def forget(self) -> None:
+        """The backend may make new whole parameters."""
+        self._homes, self._pieces = {}, {}
 
     def catch_direct_calls(self) -> None:
         """`unit.forward(x)` skips the hooks that gather the parameters, so it becomes `unit(x)`."""
@@ -92,9 +102,15 @@ class Gathered:
             if not whole.is_set_to(home):
                 whole.data = home.copy_(whole.data.clone())
             self._note(name, home)
-            if whole.requires_grad or may_be_edited(whole, shard, shard.weight):
-                weights.append(shard.weight.data)
-                pieces.append(self._pieces[name])
+            weight, piece = shard.weight.data, self._pieces[name]
+            if home.dtype != weight.dtype:
+                if may_be_edited(whole, shard, weight):
+                    self._needs_digits(name)
+                    piece = piece.to(weight.device)
+                    weight.copy_(torch.where(piece != weight.to(piece), piece, weight))
+            elif whole.requires_grad or may_be_edited(whole, shard, weight):
+                weights.append(weight)
+                pieces.append(piece)
         if pieces:
             foreach_copy_(weights, pieces)
 
@@ -106,9 +122,10 @@ class Gathered:
                 if not is_plain(whole):
                     continue
                 # Through `.data`, so that autograd does not take the copying for a change.
-                self._homes[name] = whole, whole.data
-                self._pieces[name] = shard.cut(whole.data)
-                if type(whole) is nn.Parameter and not whole.requires_grad:
+                home = DATA.__get__(whole)
+                self._homes[name], self._pieces[name] = (whole, home), shard.cut(home)
+                is_rounded = whole.dtype != shard.weight.dtype
+                if type(whole) is nn.Parameter and (is_rounded or not whole.requires_grad):
                     whole.__class__ = Watched
         for whole, home in self._homes.values():
             if not whole.is_set_to(home):  # it was assigned again while the unit was recomputed
@@ -117,6 +134,7 @@ class Gathered:
     def _leave(self, unit: nn.Module, inputs: Any, output: Any) -> Any:
         self._entered = False
         self.write_back()
+        torch.clear_autocast_cache()  # or it keeps its 16-bit copy of every unit's weights
         # The backend gathers again from a hook on each output, and a view that is changed in
         # place loses its hooks.
         tensors: list[Tensor] = []

@@ -15,6 +15,7 @@ from evtrain.errors import ConfigError
 from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import ModelOwner, Shard
 from evtrain.parallel.sharded import ShardedLayout
+from evtrain.parallel.slices import SliceGuard
 from evtrain.parallel.turns import Turns, outside_inference_mode
 from evtrain.torch_internals import local, unmark_sharded
 
@@ -48,17 +49,24 @@ class GatheringLayout(ShardedLayout):
     def __init__(self, trainer: ModelOwner) -> None:
         self.turns = Turns(trainer.world)
         self._gathered_units: list[Gathered] = []
+        self._slices = SliceGuard(trainer.model, self._is_slice)
+        self._sizes: dict[int, int] = {}
         super().__init__(trainer)
 
     def bind(self, shards: dict[str, Shard]) -> None:
         if not self._shards:
             self._guard_whole_weights()
             self.follow_generation(self.model)
+        self._sizes = {id(self.parameters[name]): s.shape.numel() for name, s in shards.items()}
         super().bind(shards)
+
+    def _is_slice(self, parameter: Tensor) -> bool:
+        """A DTensor has the whole size, and knows how to compute with its shard."""
+        return parameter.numel() != self._sizes.get(id(parameter), parameter.numel())
 
     def in_turns(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)`, in which the ranks may differ wherever there are no gradients."""
-        with self.turns.shared():
+        with self.turns.shared(), self._slices.watching():
             return fn(self.model, batch)
 
     def keep_forward_edits(self, unit: nn.Module) -> Gathered:
@@ -71,7 +79,9 @@ class GatheringLayout(ShardedLayout):
             for key, parameter in module.named_parameters(recurse=False)
             if id(parameter) in names
         }
-        gathered = Gathered(unit, slots, lambda name: self._shards[name], self.note_whole)
+        gathered = Gathered(
+            unit, slots, lambda name: self._shards[name], self.note_whole, self.turns.news.add
+        )
         self._gathered_units.append(gathered)
         return gathered
 
@@ -79,9 +89,11 @@ class GatheringLayout(ShardedLayout):
         self, unit: nn.Module, gather: Callable[[], Any], release: Callable[[], Any]
     ) -> None:
         """For a sharded unit, with what the backend does before and after its forward pass."""
-        turns, index = self.turns, self.turns.add(lambda: (gather(), release()))
+        turns, unmark = self.turns, self._slices.unmark
+        index = turns.add(lambda: (unmark(), gather(), release()))
 
         def wait(unit: nn.Module, inputs: Any) -> None:
+            unmark()
             if turns.is_free():
                 turns.take(index)
                 if torch.is_inference_mode_enabled():

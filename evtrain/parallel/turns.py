@@ -42,6 +42,9 @@ class Turns:
         self.apart = False
         # Whether the ranks meet before every unit that runs with gradients, not once in each pass.
         self.meets_often = False
+        # What this rank has to tell the others with its next message, and all that any has told.
+        self.news: set[str] = set()
+        self.told: set[str] = set()
         # Called when the ranks are in step again, with whether they had differed.
         self.on_rejoin: Callable[[bool], None] = lambda uneven: None
 
@@ -100,8 +103,11 @@ class Turns:
 
     def _wait(self, wish: int | str) -> None:
         while True:
-            wishes = self._world.distinct(_PURPOSE, wish)
-            if len(wishes) == 1:
+            messages = self._world.distinct(_PURPOSE, (wish, sorted(self.news)))
+            self.told.update(*(news for _, news in messages))
+            self.news.clear()
+            wishes = [each for each, _ in messages]
+            if len(set(wishes)) == 1:
                 return
             self._were_uneven = True
             # The lowest lets a rank that is behind catch up, and one inside a unit finish it.

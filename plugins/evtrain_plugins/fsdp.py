@@ -6,18 +6,26 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor import Shard as Rows
 
 from evtrain import ConfigError, Layout, Trainer, replace, wrap
-from evtrain.concerns import Sharding
+from evtrain.concerns import Dtypes, Sharding
 from evtrain.errors import require_count
 from evtrain.events import BackwardEvent, PrepareEvent
 from evtrain.sharding import (
     GatheringLayout,
+    Narrowing,
     Objective,
     Selector,
     Shard,
@@ -28,9 +36,17 @@ from evtrain.sharding import (
     require_runnable,
     take_over,
 )
-from evtrain.torch_internals import forget_forward_order, has_gradient_hooks, local
+from evtrain.torch_internals import (
+    foreach_copy_,
+    forget_forward_order,
+    has_gradient_hooks,
+    local,
+    set_gathering_policies,
+)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# An older torch reduces a unit's gradients only if they all have one dtype.
+_MIXES_GRADIENTS = hasattr(MixedPrecisionPolicy, "param_dtype_override_fn")
 _REMEDY = "choose other units with FSDP(blocks=...), or use DDP()."
 # By the words in torch's error.
 _FAULTS = {
@@ -51,6 +67,8 @@ class FSDP(ShardingPack):
             across the groups.
         reshard_after_forward: False keeps each block whole until its backward pass.
         offload: Keep shards and optimizer state in CPU memory.
+        gather_float32: Under mixed precision, gather even the weights that autocast rounds in
+            float32. That takes more memory and traffic.
     """
 
     def __init__(
@@ -60,10 +78,11 @@ class FSDP(ShardingPack):
         shard_size: int | None = None,
         reshard_after_forward: bool = True,
         offload: bool = False,
+        gather_float32: bool = False,
     ) -> None:
         if shard_size is not None:
             require_count("FSDP's shard_size", shard_size)
-        self.blocks, self.shard_size = blocks, shard_size
+        self.blocks, self.shard_size, self.gather_float32 = blocks, shard_size, gather_float32
         self.reshard_after_forward, self.offload = reshard_after_forward, offload
 
     def declarations(self) -> list[object]:
@@ -136,8 +155,17 @@ class FSDPLayout(GatheringLayout):
         super().__init__(trainer)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
+        # torch averages the replicas during each backward pass. Its way of putting that off loses
+        # or mixes up gradients when a window's micro-batches use different parameters.
+        each_pass = replicas > 1 and trainer.accumulate == 1
+        self._replicas = mesh.get_group("replicate") if replicas > 1 and not each_pass else None
+        self._narrow_dtype = (trainer.declared(Dtypes) or Dtypes()).autocast
+        self._narrowable: set[str] = set()
+        if self._narrow_dtype and not settings.gather_float32:
+            self._narrowable = Narrowing(self.model, self.parameters, self.turns.news.add).names
+        self._narrowed: set[str] = set()
         options: dict[str, Any] = {
-            "mesh": mesh if replicas > 1 else mesh["shard"],
+            "mesh": mesh if each_pass else mesh["shard"],
             "offload_policy": offload if settings.offload else OffloadPolicy(),
         }
         self.root = Objective(self.model)
@@ -168,6 +196,9 @@ class FSDPLayout(GatheringLayout):
             sharded_block: Any = block
             release = sharded_block.reshard if settings.reshard_after_forward else lambda: None
             self.take_turns(block, sharded_block.unshard, release)
+        for gathered in self._gathered_units if self._narrowable and not _MIXES_GRADIENTS else ():
+            widen = torch.compiler.disable(partial(self._widen_gradients, gathered.slots))
+            gathered.module.register_forward_pre_hook(widen)
         for gathered in self._gathered_units[:-1]:
             gathered.catch_direct_calls()
         self.turns.on_rejoin = self._rejoin
@@ -187,7 +218,38 @@ class FSDPLayout(GatheringLayout):
             shards[name] = Shard.run(self._shapes[name], start, weight, held, owner=replica == 0)
         return shards
 
+    def refresh(self) -> None:
+        super().refresh()
+        self._narrow(self._narrowed)  # a thawed unit needs its dtype of reduction
+
+    def _narrow(self, names: set[str]) -> None:
+        """From now on, gather these parameters in 16 bits, and all others as they are."""
+        if not self._narrowable:
+            return
+        self.publish()
+        self._narrowed = names
+        narrowed = {id(self.parameters[name]) for name in names}
+
+        def policy_of(shard: Tensor) -> MixedPrecisionPolicy:
+            dtype = self._narrow_dtype if id(shard) in narrowed else None
+            return MixedPrecisionPolicy(dtype, torch.promote_types(shard.dtype, torch.float32))
+
+        for unit in self._gathered_units:
+            set_gathering_policies(unit.module, policy_of)
+            unit.forget()
+
+    def _widen_gradients(self, slots: Mapping[str, tuple[nn.Module, str]], *_: Any) -> None:
+        trained = [whole for slot in slots.values() if (whole := getattr(*slot)).requires_grad]
+        if len({whole.dtype for whole in trained}) > 1:
+            for whole in trained:
+                whole.grad_dtype = torch.float32
+
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+        if self._narrowable and not self._awaiting_backward:
+            # Autocast is off in a `generate` between the trainer's calls.
+            is_on = torch.is_autocast_enabled(self.device.type)
+            if (names := self._narrowable - self.turns.told if is_on else set()) != self._narrowed:
+                self._narrow(names)
         self._awaiting_backward |= torch.is_grad_enabled()
         # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
         self._keep_whole([self.root], True)
@@ -197,6 +259,11 @@ class FSDPLayout(GatheringLayout):
             for words, fault in _FAULTS.items():
                 if words in str(error):
                     raise ConfigError(f"{self.layer_of(error)[0]} {fault}") from error
+            if self._narrowed and "type" in str(error):
+                error.add_note(
+                    "evtrain: FSDP gathers linear and convolution layers' weights in 16 bits. To "
+                    "use one in float32 outside its layer, pass FSDP(gather_float32=True)."
+                )
             raise
         finally:
             self._keep_whole([self.root], False)
@@ -262,8 +329,20 @@ class FSDPLayout(GatheringLayout):
     def finish_gradients(self) -> None:
         self._awaiting_backward = False
         super().finish_gradients()
+        if self._replicas is not None:
+            self._average_replicas(self._replicas)
         gradients = {f"{name}.grad": p.grad for name, p in self.parameters.items()}
         self._gradients_watch = _DataWatch({k: g for k, g in gradients.items() if g is not None})
+
+    def _average_replicas(self, group: dist.ProcessGroup) -> None:
+        """One unit at a time, so that the copy stays small."""
+        for unit in self._gathered_units:
+            gradients = (self.parameters[name].grad for name in unit.slots)
+            pieces = [local(each).detach().view(-1) for each in gradients if each is not None]
+            if sum(sizes := [len(piece) for piece in pieces]):
+                flat = torch.cat(pieces).to(self.device).div_(group.size())
+                dist.all_reduce(flat, group=group)
+                foreach_copy_(pieces, flat.to(pieces[0].device).split(sizes))
 
     def drop_gradients(self) -> None:
         if self._awaiting_backward:

@@ -1,3 +1,4 @@
+import itertools
 from unittest import mock
 
 import pytest
@@ -6,7 +7,8 @@ from torch import nn
 
 from evtrain import ConfigError
 from evtrain_plugins import FSDP, ClipNorm, FairScale
-from tests.helpers import Net, assert_same, clip_norm, loader, plain_loop, quiet
+from tests.helpers import Net, assert_same, clip_norm, loader, mse, plain_loop, quiet
+from tests.sharding.test_mixed import Traffic
 
 pytestmark = pytest.mark.device
 
@@ -18,6 +20,29 @@ def test_hybrid_sharding(shard_size):
     trainer.fit(loader())
     assert_same(trainer, plain_loop(Net(), loader(), window=4, edit=clip_norm(0.3)))
     assert len(trainer.model.first.weight.to_local()) in ((7,) if shard_size == 1 else (3, 4))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("offload", [False, True])
+def test_hybrid_sharding_averages_the_replicas_once_a_window(offload):
+    def loss(model, batch):
+        if next(calls) % 3 < 2:
+            return mse(model, batch)
+        return model.blocks[0](model.first(batch[0])).square().mean()  # the last uses fewer
+
+    def train(*sharding):
+        trainer = quiet(Net(), loss, packs=[*sharding, ClipNorm(0.3)], accumulate=3)
+        trainer.veto("pre_backward", lambda e: "bad" if (e.step, e.index) == (1, 1) else None)
+        with Traffic() as traffic:
+            trainer.fit(loader(108))
+        assert (trainer.state.step, trainer.state.updates) == (3, 2)
+        return trainer, traffic.sent
+
+    calls = itertools.count()
+    sharded, sent = train(FSDP(shard_size=2, offload=offload))
+    assert len(sent["allreduce"]) == 2 * 3  # for two updates of the root and its two blocks
+    assert len(sent["reduce_scatter"]) == 3 * (3 + 3 + 2)
+    assert_same(sharded, train()[0])
 
 
 @pytest.mark.ranks(2)

@@ -358,6 +358,35 @@ def test_a_penalty_on_sharded_parameters_is_refused(backend):
 
 
 @two_ranks
+@each(["zero3", "fairscale-fsdp"])
+@pytest.mark.parametrize("way", ["detach", "data", "no_grad", "foreach"])
+def test_a_detached_value_of_sharded_parameters_is_refused(backend, way):
+    def loss(model, batch):
+        value = mse(model, batch)
+        with torch.no_grad():
+            if way == "foreach":
+                nn.utils.get_total_norm(model.parameters())
+            for p in model.parameters() if way != "foreach" else ():
+                {"detach": p.detach(), "data": p.data, "no_grad": p}[way].norm()
+        return value
+
+    with pytest.raises(ConfigError, match="outside its block's forward pass"):
+        under(backend, loss=loss).fit(loader(6))
+
+
+@two_ranks
+@each(["zero3", "fairscale-fsdp"])
+def test_the_loss_may_still_describe_sharded_parameters(backend):
+    def loss(model, batch):
+        zero = sum(p.new_zeros(()) for p in model.parameters() if p.is_floating_point())
+        return mse(model.requires_grad_(True), batch) + zero
+
+    trainer = under(backend, loss=loss)
+    trainer.fit(loader(18))
+    assert_same(trainer, plain_loop(Net(), loader(18), window=2))
+
+
+@two_ranks
 @each(["zero3"])
 def test_an_edit_of_a_parameter_that_is_not_there_is_refused(backend):
     trainer = under(backend)

@@ -138,14 +138,18 @@ def test_lora_with_tied_embeddings(backend, dtype, packs):
 
     def train(*sharding):
         model = lora(dtype)
+        if backend == "zero3" and not sharding:
+            # ZeRO-3 hands each module an alias of its input. The gradients of a layer and its
+            # adapter are then added up before those of other layers, which shows in 16 bits.
+            for module in model.modules():
+                if hasattr(module, "base_layer"):
+                    module.register_forward_pre_hook(lambda _, inputs: inputs[0].view_as(inputs[0]))
         trainer = quiet(model, loss, sgd(model), packs=[*sharding, *packs], weight="rows")
         trainer.fit(split(list(torch.arange(36).view(6, 1, 6) % 33)))
         return trainer
 
     sharded = train(pack(backend))
-    # ZeRO-3 adds a layer's input gradients in another order, which shows in 16 bits.
-    rounding = backend == "zero3" and dtype == torch.bfloat16
-    assert_same(sharded, train(), 1e-4 if rounding else 1e-6)
+    assert_same(sharded, train())
     for name, shard in sharded.layout.shards().items():
         assert shard.weight.dtype == (torch.float32 if "lora_" in name else dtype)
         assert shard.weight.numel() <= 0.52 * shard.shape.numel()
