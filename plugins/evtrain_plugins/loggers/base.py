@@ -1,86 +1,64 @@
 """What all loggers share: when a row is due, what is in it, and how a log is taken up again."""
 
 import atexit
+import json
 import logging
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
 from evtrain.errors import printable, require_count
-from evtrain.events import (
-    EvalEvent,
-    Event,
-    ExceptionEvent,
-    MetricsEvent,
-    StepEvent,
-    UpdateEvent,
-)
+from evtrain.events import EvalEvent, Event, MetricsEvent, StepEvent, UpdateEvent
 from evtrain.toolkit import random_state_kept
+from evtrain_plugins.loggers import delivery
+from evtrain_plugins.loggers.delivery import Adopt, Delivery, Open, Release, Row, Sync, Write
+from evtrain_plugins.loggers.log import Log
 from evtrain_plugins.loggers.vitals import Vitals
 
 logger = logging.getLogger("evtrain")
 EVERY = 10
-_FLOPS = "evtrain/flops"
+_FLOPS, _BACKLOG = "evtrain/flops", "evtrain/backlog"
 AXES = ("step", "epoch", "time")
+# What a log that works is given to take its last rows, so that a checkpoint need not keep them.
+_MOMENT_SECONDS = 1.0
 
 
-class Row(NamedTuple):
-    """Values by name, after `step` windows and `epoch` epochs. `time` is Unix time."""
-
-    step: int
-    epoch: int
-    time: float
-    values: dict[str, float]
-
-    def flat(self) -> dict[str, float]:
-        """The axes and the values in one mapping."""
-        return {"step": self.step, "epoch": self.epoch, "time": self.time, **self.values}
-
-
-class Logger(Pack):
+class Logger(Log, Pack):
     """The base of the loggers: rank 0 writes a row `every` steps, and one for each evaluation.
 
-    A subclass defines `open` and `write`. What it puts in `place` is kept in checkpoints, and is
-    there again when a resumed run calls `open`.
+    A subclass defines `open` and `write`, which run in a thread of its own. What it puts in `place`
+    is kept in checkpoints, and is there again when a resumed run calls `open`.
     """
 
+    # Whether a row is awaited where no end of a fit will follow, so that it can be read at once.
+    _is_local = False
+
     def __init__(self, every: int = EVERY) -> None:
+        super().__init__()
         require_count(f"{self.name}'s every", every)
         self.every = every
-        self.place: dict[str, Any] = {}
-        self._is_open = self._must_rewind = False
+        self._is_open = self._has_opened = self._must_rewind = self._in_fit = False
         self._loaded_step: int | None = None
-        self._present: set[tuple[int, str, str]] = set()
+        # A checkpoint's backlog, until training goes on.
+        self._restored: list[Open | Write] = []
+        self.__token = secrets.token_hex(8)
+        self._ending: Any = None
+        self._patience = delivery.PATIENCE_SECONDS
 
-    def open(self, step: int | None, rewind: bool) -> Iterable[Row]:
-        """Go on with the log that `place` names, or begin one.
-
-        After a load, `step` is the checkpoint's, and `rewind` asks to undo the rows after it.
-        Returns the rows from that step on which the log still has: they are not written again.
-        """
-        raise NotImplementedError
-
-    def write(self, row: Row) -> None:
-        """Add a row to the open log."""
-        raise NotImplementedError
-
-    def sync(self) -> None:
-        """Make the rows so far outlast the process. A checkpoint is about to be written."""
-
-    def release(self, failed: bool) -> None:
-        """Give up what `open` took."""
-
-    def label(self, name: str) -> str:
-        """A metric's name as the log can hold it."""
-        return name
+    @cached_property
+    def _delivery(self) -> Delivery:
+        # Made late, since a logger may be copied to another process before its first use.
+        return Delivery(repr(self), self._carry_out, self.rows_per_call)
 
     def close(self, failed: bool = False) -> None:
         """Finish the log, as the end of a fit or of the process does. A later row reopens it."""
-        if self._is_open:
-            self._is_open = False
-            atexit.unregister(self.close)
-            self.release(failed)
+        self.__release(failed)
+        self._delivery.finish(self._patience, insist=True)
+        if not self._delivery.waiting():
+            atexit.unregister(self._close_at_exit)
 
     def say(self, message: str) -> None:
         """Tell the user where the rows go."""
@@ -91,23 +69,51 @@ class Logger(Pack):
 
     def setup(self, trainer: Trainer) -> None:
         self._vitals = Vitals(trainer)
+        if trainer.world.size > 1:
+            # The other ranks wait for as long as this one does, and for each of its loggers.
+            share = 2 * max(sum(isinstance(pack, Logger) for pack in trainer.packs), 2)
+            self._patience = min(self._patience, trainer.world.timeout.total_seconds() / share)
 
     def handlers(self) -> Iterator[tuple[Any, Any]]:
         yield from super().handlers()
         yield self.record, ("on", "on_metrics", {"every": self.every})
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.place, _FLOPS: self._vitals.flops.per_entry}
+        # In this order, so that a row which the thread moves on meanwhile is not missed.
+        waiting = self._delivery.waiting()
+        tasks = dict.fromkeys([*self._unsynced, *waiting, *self._restored])
+        place = next((t.place for t in reversed(waiting) if isinstance(t, Adopt)), self.place)
+        state = {**place, _FLOPS: self._vitals.flops.per_entry}
+        rewind_to, writes = None, list[Write]()
+        for task in tasks:
+            if isinstance(task, Write):
+                writes.append(task)
+            elif isinstance(task, Open) and task.rewind and task.step is not None:
+                rewind_to = task.step if rewind_to is None else min(rewind_to, task.step)
+                writes = [write for write in writes if write.row.step <= task.step]
+        if writes or rewind_to is not None:
+            rows = [(write.metrics, *write.row) for write in writes]
+            state[_BACKLOG] = json.dumps({"by": self.__token, "rewind_to": rewind_to, "rows": rows})
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.close()
+        self.__release()
         self._vitals.flops.per_entry = dict(state.get(_FLOPS, {}))
-        self.place = {key: value for key, value in state.items() if key != _FLOPS} or self.place
+        if place := {key: value for key, value in state.items() if key not in (_FLOPS, _BACKLOG)}:
+            self._delivery.wait(self._delivery.put(Adopt(place)), _MOMENT_SECONDS)
+        backlog = json.loads(state.get(_BACKLOG, "null"))
+        # After a rollback, this logger's own rows are on their way already.
+        if backlog and backlog["by"] != self.__token:
+            self._restored = [Write(Row(*row), metrics) for metrics, *row in backlog["rows"]]
+            if backlog["rewind_to"] is not None:
+                self._restored.insert(0, Open(backlog["rewind_to"], rewind=True))
+        elif not backlog:
+            self._restored = []
 
     @on("on_load")
     def note_load(self, event: Event) -> None:
         # Nothing is undone until training goes on: an old checkpoint may only be evaluated.
-        self.close()
+        self.__release()
         self._loaded_step, self._must_rewind = event.step, True
         self._vitals.restart()
 
@@ -117,7 +123,12 @@ class Logger(Pack):
 
     @on("on_fit_start")
     def start(self, event: Event) -> None:
-        self._ensure_open(event, training=True)
+        self._ensure_open(training=True)
+        self._in_fit = True
+        # Subscribed this late to be the last, so that whatever saves there has no log to wait for.
+        if self._ending is not None:
+            self._ending.remove()
+        self._ending = event.trainer.on("on_fit_end", self.finish)
         self._vitals.restart()
 
     @wrap("step")
@@ -144,44 +155,66 @@ class Logger(Pack):
     def record(self, event: MetricsEvent) -> None:
         """The `on_metrics` listener."""
         vitals = self._vitals.take() if event.step % self.every == 0 else {}
-        self._ensure_open(event, training=event.step != self._loaded_step)
-        values = self._labelled(event.metrics)
-        if self._present and self._present.issuperset(_entries(event.step, values)):
-            return
-        values |= {name: v for name, v in self._labelled(vitals).items() if name not in values}
-        self.write(Row(event.step, event.epoch, time.time(), values))
+        self._ensure_open(training=event.step != self._loaded_step)
+        metrics = self._labelled(event.metrics)
+        values = metrics | {k: v for k, v in self._labelled(vitals).items() if k not in metrics}
+        row = Row(event.step, event.epoch, time.time(), values)
+        write = self._delivery.put(Write(row, len(metrics)))
+        if self._is_local and not self._in_fit:
+            self._delivery.wait(write, _MOMENT_SECONDS)
 
     @on("on_save")
     def keep_pace_with_checkpoint(self, event: Event) -> None:
-        if self._is_open:
-            self.sync()
+        if self._is_open and not self._delivery.is_behind(_MOMENT_SECONDS):
+            self._delivery.wait(self._delivery.put(Sync()), _MOMENT_SECONDS)
 
-    @on("on_fit_end")
-    @on("on_exception")
     def finish(self, event: Event) -> None:
-        self.close(failed=isinstance(event, ExceptionEvent))
+        """The `on_fit_end` listener."""
+        self._in_fit = False
+        self.close()
+
+    @on("on_exception")
+    def finish_early(self, event: Event) -> None:
+        # The error is shown first. The rest of the wait comes at the end of the process.
+        self._in_fit = False
+        if release := self.__release(failed=True):
+            self._delivery.wait(release, _MOMENT_SECONDS)
 
     def _labelled(self, values: dict[str, float]) -> dict[str, float]:
         return {self.label(f"metric/{k}" if k in AXES else k): v for k, v in values.items()}
 
-    def _ensure_open(self, event: Event, training: bool) -> None:
+    def __release(self, failed: bool = False) -> delivery.Task | None:
+        was_open, self._is_open = self._is_open, False
+        return self._delivery.put(Release(failed)) if was_open else None
+
+    def _close_at_exit(self) -> None:
+        self.__release()
+        self._delivery.finish(self._patience, insist=False)
+
+    def _ensure_open(self, training: bool) -> None:
         rewind = self._must_rewind and training
         if self._is_open and not rewind:
             return
-        self.close()
-        step = self._loaded_step if self._must_rewind else None
-        try:
-            # Clients draw random numbers as they start, which must not change the training.
-            with random_state_kept():
-                rows = list(self.open(step, rewind))
-        except OSError as error:
+        self.__release()
+        restored = self._restored if rewind else []
+        writes = [task for task in restored if isinstance(task, Write)]
+        # The run that saved may not have got as far as undoing the rows of the one before it.
+        step = next((task.step for task in restored if isinstance(task, Open)), self._loaded_step)
+        first = min((write.row.step for write in writes), default=None)
+        task = Open(step if self._must_rewind else None, rewind, first)
+        task.may_fail = not self._has_opened
+        # Clients draw random numbers as they start, which must not change the training.
+        with random_state_kept():
+            self._delivery.wait(self._delivery.put(task), self._patience)
+        if isinstance(error := task.error, OSError):
             raise ConfigError(f"{self!r} cannot write: {error}. Choose another place.") from error
-        if self._must_rewind:
-            self._present = {entry for row in rows for entry in _entries(row.step, row.values)}
-        self._is_open, self._must_rewind = True, self._must_rewind and not rewind
-        atexit.register(self.close)
-
-
-def _entries(step: int, values: dict[str, float]) -> Iterator[tuple[int, str, str]]:
-    # As text, so that NaN equals NaN.
-    return ((step, name, repr(float(value))) for name, value in values.items())
+        if error is not None:
+            raise error
+        self._is_open = self._has_opened = True
+        if rewind:
+            self._must_rewind, self._restored = False, []
+        for write in writes:
+            self._delivery.put(write)
+        # Again each time, so that it runs before the handlers that a client has just registered.
+        atexit.unregister(self._close_at_exit)
+        atexit.register(self._close_at_exit)

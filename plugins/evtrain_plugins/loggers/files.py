@@ -13,7 +13,8 @@ from typing import Any, TextIO
 
 from evtrain import ConfigError
 from evtrain.errors import printable
-from evtrain_plugins.loggers.base import AXES, EVERY, Logger, Row
+from evtrain_plugins.loggers.base import AXES, EVERY, Logger
+from evtrain_plugins.loggers.delivery import Row
 
 # What reading raises for a line that something else has written.
 _NO_ROW = (ValueError, KeyError, TypeError, AttributeError, csv.Error)
@@ -30,13 +31,15 @@ class FileLogger(Logger):
     """Appends to a file that no other run has written. `path` is the one in use."""
 
     suffix = ""
+    _is_local = True
     # Whether the last `open` undid any row.
     rewound = False
 
     def __init__(self, path: str | os.PathLike[str], every: int = EVERY) -> None:
         super().__init__(every)
         given = local_path(self.name, path)
-        is_folder = given.is_dir() or not (given.suffix or given.exists())
+        # What follows the dot in runs/lr0.001 is no kind of file.
+        is_folder = given.is_dir() or not (given.suffix[1:].isalpha() or given.exists())
         self.path = self._asked = given / f"metrics{self.suffix}" if is_folder else given
 
     def __repr__(self) -> str:
@@ -64,6 +67,8 @@ class FileLogger(Logger):
 
     def open(self, step: int | None, rewind: bool) -> Iterable[Row]:
         self.rewound = False
+        if self._asked.is_dir():  # made since, as by a Checkpoint
+            self._asked /= f"metrics{self.suffix}"
         if not self._find_own_file():
             self._begin_file()
             return []
@@ -95,18 +100,21 @@ class FileLogger(Logger):
     def replacing(self) -> Iterator[TextIO]:
         """A file that takes the log's place once it is whole, so that a kill loses nothing."""
         draft = self.path.with_name(f".{self.path.name}.draft")
-        with draft.open("w", encoding="utf-8") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _look_through(self, step: int, rewind: bool) -> list[Row]:
-        """The rows of the checkpoint's own step."""
+        """The rows from that step on that will stay."""
         present = []
         for row in self.rows():
             self.rewound |= rewind and row.step > step
-            if row.step == step:
+            if row.step == step or (row.step > step and not rewind):
                 present.append(row)
         return present
 

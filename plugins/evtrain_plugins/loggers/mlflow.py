@@ -3,12 +3,14 @@
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from evtrain import ConfigError
 from evtrain.errors import require_extra
-from evtrain_plugins.loggers.base import EVERY, Logger, Row
+from evtrain_plugins.loggers.base import EVERY, Logger
+from evtrain_plugins.loggers.delivery import Row
+from evtrain_plugins.loggers.log import keep_off_global_random
 
 _LONGEST_NAME = 250
 
@@ -23,6 +25,9 @@ class MLflow(Logger):
         params: Settings to show beside a new run.
     """
 
+    clients = (*Logger.clients, "mlflow")
+    rows_per_call = 50
+
     def __init__(
         self,
         experiment: str = "Default",
@@ -36,7 +41,6 @@ class MLflow(Logger):
         require_extra("mlflow", "mlflow")
         self._experiment, self._uri, self._run_name = experiment, tracking_uri, run_name
         self._params = dict(params or {})
-        self._sending: Future[Any] | None = None
 
     def __repr__(self) -> str:
         return f"MLflow({self._experiment!r})"
@@ -58,54 +62,61 @@ class MLflow(Logger):
 
     def open(self, step: int | None, rewind: bool) -> Iterable[Row]:
         from mlflow import MlflowClient
+        from mlflow.entities import Param
         from mlflow.exceptions import MlflowException
 
+        keep_off_global_random(self.clients)
         try:
-            self._client = client = MlflowClient(self._uri)
-            run = self._own_run() or self._new_run()
-            self.place = {"run": run.info.run_id}
-            client.update_run(run.info.run_id, status="RUNNING")
+            self._client = MlflowClient(self._uri)
+            keep_off_global_random(self.clients)  # the store's modules are loaded only now
+            _require_server(self._client.tracking_uri)
+            if self._own_run() is None:
+                self._begin_run()
+            self._client.update_run(self.place["run"], status="RUNNING")
+            if self.place.get("is_new"):
+                params = [Param(name, str(value)) for name, value in self._params.items()]
+                self._client.log_batch(self.place["run"], params=params, synchronous=True)
+                self.place = {"run": self.place["run"]}
             # MLflow cannot delete a value, so what it already has is not sent again.
-            present = [
-                Row(metric.step, 0, 0, {name: metric.value})
-                for name in run.data.metrics
-                if step is not None
-                for metric in client.get_metric_history(run.info.run_id, name)
-                if metric.step >= step
-            ]
-        except MlflowException as error:
+            return [] if step is None else self.reopen(step)
+        except (MlflowException, ConnectionError) as error:
+            is_down = not isinstance(error, MlflowException) or error.get_http_status_code() >= 500
+            if is_down and self.run_id is not None:  # it has worked before
+                raise ConnectionError(error) from error
             raise ConfigError(
                 f"{self!r} cannot open its run: {error} Check tracking_uri and the experiment."
             ) from error
-        self._sender = ThreadPoolExecutor(1, "evtrain-mlflow")
-        return present
+
+    def reopen(self, step: int) -> Iterable[Row]:
+        run = self.place["run"]
+        return [
+            Row(metric.step, 0, metric.timestamp / 1000, {name: metric.value})
+            for name in self._client.get_run(run).data.metrics
+            for metric in self._client.get_metric_history(run, name)
+            if metric.step >= step
+        ]
 
     def write(self, row: Row) -> None:
+        self._send([row])
+
+    def write_all(self, rows: list[Row]) -> None:
+        if type(self).write is MLflow.write:
+            self._send(rows)
+        else:  # a subclass wants to see each row
+            super().write_all(rows)
+
+    def _send(self, rows: list[Row]) -> None:
         from mlflow.entities import Metric
 
         metrics = [
             Metric(name, value, round(row.time * 1000), row.step)
+            for row in rows
             for name, value in {"epoch": row.epoch, **row.values}.items()
         ]
-        # One row is on its way while training goes on, so a slow server builds no backlog.
-        self.sync()
-        self._sending = self._sender.submit(
-            self._client.log_batch, self.place["run"], metrics, synchronous=True
-        )
-
-    def sync(self) -> None:
-        sending, self._sending = self._sending, None
-        if sending is not None:
-            sending.result()
+        self._client.log_batch(self.place["run"], metrics, synchronous=True)
 
     def release(self, failed: bool) -> None:
-        self._sender.shutdown()
-        status = "FAILED"
-        try:
-            self.sync()
-            status = "FAILED" if failed else "FINISHED"
-        finally:
-            self._client.set_terminated(self.place["run"], status)
+        self._client.set_terminated(self.place["run"], "FAILED" if failed else "FINISHED")
 
     def _own_run(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -123,13 +134,23 @@ class MLflow(Logger):
         self.say(f"{self!r} does not have the checkpoint's run {self.run_id}, and begins another.")
         return None
 
-    def _new_run(self) -> Any:
-        from mlflow.entities import Param
-
+    def _begin_run(self) -> None:
         client = self._client
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         run = client.create_run(experiment, run_name=self._run_name)
-        params = [Param(name, str(value)) for name, value in self._params.items()]
-        client.log_batch(run.info.run_id, params=params, synchronous=True)
-        return run
+        # Noted at once, or a failure from here on would begin yet another.
+        self.place = {"run": run.info.run_id, "is_new": True}
+
+
+def _require_server(uri: str) -> None:
+    """MLflow's client would try for four minutes before it said that nothing is there."""
+    import requests
+
+    if uri.startswith(("http://", "https://")):
+        try:
+            # Certificates are the client's business, and a slow server is still a server.
+            with suppress(requests.exceptions.SSLError, requests.ReadTimeout):
+                requests.head(uri, timeout=10)
+        except requests.RequestException as error:
+            raise ConnectionError(f"No server answers ({type(error).__name__}).") from error

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from evtrain.errors import printable, require_extra
-from evtrain_plugins.loggers.base import EVERY, Logger, Row
+from evtrain_plugins.loggers.base import EVERY, Logger
+from evtrain_plugins.loggers.delivery import Row
 from evtrain_plugins.loggers.files import local_path
 
 
@@ -17,6 +18,8 @@ class TensorBoard(Logger):
 
     A fresh run that finds an earlier one's events takes a subfolder, and so a curve of its own.
     """
+
+    _is_local = True
 
     def __init__(self, dir: str | os.PathLike[str], every: int = EVERY) -> None:
         super().__init__(every)
@@ -43,18 +46,36 @@ class TensorBoard(Logger):
             # TensorBoard ignores a run's first mark of a start, so a fresh run sets one too.
             self.dir, purge_step, self.place = self._free_folder(), 0, {}
         self.dir.mkdir(parents=True, exist_ok=True)
-        self._writer: Any = SummaryWriter(str(self.dir), purge_step=purge_step, flush_secs=5)
+        self._writer: Any = SummaryWriter(str(self.dir), purge_step=purge_step)
+        self._writer.flush()
         self.place = self.place or {
             "folder": str(self.dir.relative_to(self._asked)),
             "first": min(_event_files(self.dir)),
         }
         return []
 
-    def write(self, row: Row) -> None:
-        for name, value in {"epoch": row.epoch, **row.values}.items():
-            self._writer.add_scalar(name, value, row.step, row.time)
+    def reopen(self, step: int) -> Iterable[Row]:
+        from tensorboard.backend.event_processing import event_file_loader  # type: ignore[import-untyped]
 
-    def sync(self) -> None:
+        super().reopen(step)
+        rows: list[Row] = []
+        for name in sorted(_event_files(self.dir)):
+            for event in event_file_loader.LegacyEventFileLoader(str(self.dir / name)).Load():
+                if event.HasField("session_log"):
+                    rows = [row for row in rows if row.step < event.step]
+                elif event.step >= step:
+                    values = {value.tag: value.simple_value for value in event.summary.value}
+                    rows.append(Row(event.step, 0, event.wall_time, values))
+        return rows
+
+    def write(self, row: Row) -> None:
+        from torch.utils.tensorboard.summary import scalar
+
+        # One event, so that a row is in the file whole or not at all.
+        summary = scalar("epoch", row.epoch)
+        for name, value in row.values.items():
+            summary.value.add(tag=name, simple_value=value)
+        self._writer.file_writer.add_summary(summary, row.step, row.time)
         self._writer.flush()
 
     def release(self, failed: bool) -> None:

@@ -3,12 +3,14 @@
 import os
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from evtrain import ConfigError
 from evtrain.errors import require_extra
-from evtrain_plugins.loggers.base import EVERY, Row
+from evtrain_plugins.loggers.base import EVERY
+from evtrain_plugins.loggers.delivery import Row
 from evtrain_plugins.loggers.files import JSONLogger, local_path
 
 _OURS = ("id", "resume", "resume_from", "fork_from", "reinit")
@@ -38,6 +40,7 @@ class WandB(JSONLogger):
         self._project, self._options = project, options
         # The client's own object, for images, tables and the like, while the log is open.
         self.run: Any = None
+        self._run_is_whole = False
 
     def __repr__(self) -> str:
         return f"WandB({self._project!r})"
@@ -52,7 +55,9 @@ class WandB(JSONLogger):
         finished = self._receipt.exists() and "group" in self.place and not self.rewound
         run_id = self._receipt.read_text() if finished else secrets.token_hex(6)
         self._receipt.unlink(missing_ok=True)
+        worked_before = "group" in self.place and next(self.rows(), None) is not None
         options = {"group": self.place.setdefault("group", run_id), **self._options}
+        self._run_is_whole = False
         try:
             self.run = wandb.init(
                 project=self._project,
@@ -63,6 +68,8 @@ class WandB(JSONLogger):
                 **options,
             )
         except (wandb.Error, TypeError) as error:
+            if worked_before and type(error) is wandb.errors.CommError:
+                raise ConnectionError(error) from error
             raise ConfigError(
                 f"{self!r} cannot start its run: {error} Check its options, and run `wandb login` "
                 'or pass mode="offline".'
@@ -72,16 +79,26 @@ class WandB(JSONLogger):
         if not finished:
             for row in self.rows():
                 self.run.log(row.flat())
+        self._run_is_whole = True
         return present
+
+    def reopen(self, step: int) -> Iterable[Row]:
+        if self._run_is_whole:  # only the copy has failed
+            return super().open(step, rewind=False)
+        with suppress(Exception):
+            self.run.finish(exit_code=1)
+        return self.open(step, rewind=False)
 
     def write(self, row: Row) -> None:
         super().write(row)
+        self._run_is_whole = False
         self.run.log(row.flat())
+        self._run_is_whole = True
 
     def release(self, failed: bool) -> None:
-        run, self.run = self.run, None
-        run.finish(exit_code=int(failed))
-        self._receipt.write_text(run.id)
+        self.run.finish(exit_code=int(failed))
+        self._receipt.write_text(self.run.id)
+        self.run = None
 
     @property
     def _receipt(self) -> Path:
