@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from evtrain.distributed.channel import Channel
+from evtrain.distributed.launchers import adopt_launcher
 from evtrain.distributed.rendezvous import start_process_group
 from evtrain.distributed.watchdog import Watchdog
 from evtrain.errors import ConfigError, OutOfStep, positive, printable, unknown
@@ -39,6 +40,7 @@ class World:
     """
 
     def __init__(self, timeout: timedelta | None = None) -> None:
+        adopt_launcher()
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
         self.size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
