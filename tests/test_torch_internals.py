@@ -11,6 +11,7 @@ from tests.helpers import ROOT, run_python
 
 # Those of other libraries: namedtuple, sys, os, transformers and torchmetrics.
 NOT_TORCHS = {"_asdict", "_make", "_replace", "_current_frames", "_getframe", "_exit"}
+NOT_TORCHS |= {"_auto_filter_for_recipe"}  # torchao, whose version is pinned
 NOT_TORCHS |= {"_init_weights", "_update_count"}
 
 

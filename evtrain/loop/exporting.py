@@ -37,14 +37,14 @@ def export(
                 "After the path, give tokenizers or processors, and options by keyword."
             )
     target, layout, world = Target(path), trainer.layout, trainer.world
-    if len(set(paths := world.exchange("export()", target.path))) > 1:
+    if len(paths := world.distinct("export()", target.path)) > 1:
         raise ConfigError(f"The ranks gave export() different paths: {paths[:2]}. Give one.")
     layout.catch_up()
     was_training = modes.set(training=False)
     outline, gather = _state(trainer, trained)
 
     def read(name: str) -> Tensor:
-        world.exchange("export()", name)
+        world.distinct("export()", name)
         return gather(name)
 
     failure: Exception | None = None
@@ -53,9 +53,9 @@ def export(
             target.write(model_weights(outline, read), _plan(layout), companions, merge)
         except Exception as error:
             failure = error
-        world.exchange("export()", failure and CheckpointError(str(failure)))
+        world.distinct("export()", failure and CheckpointError(str(failure)))
     else:
-        while isinstance(request := world.exchange("export()", None)[0], str):
+        while isinstance(request := world.distinct("export()", None)[0], str):
             gather(request)
         failure = request
     modes.set(was_training)

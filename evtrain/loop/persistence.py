@@ -172,8 +172,8 @@ class Persistence:
 
     def _begin(self, purpose: str, path: Any) -> Folder:
         folder = path if isinstance(path, Folder) else Folder(path)
-        paths = self._world.exchange(purpose, str(folder))
-        if len(set(paths)) > 1:
+        paths = self._world.distinct(purpose, str(folder))
+        if len(paths) > 1:
             raise ConfigError(f"The ranks gave {purpose} different paths: {paths[:2]}. Give one.")
         self._trainer.layout.catch_up()
         self._writer.wait()
@@ -193,7 +193,7 @@ class Persistence:
     def _warn_of_losses(self, user_values: Any, skipped: list[str]) -> None:
         """Each cause is said once, by rank 0."""
         digest = zlib.crc32(repr(user_values).encode())
-        ranks = self._world.exchange("save()", (digest, skipped))
+        ranks = self._world.distinct("save()", (digest, skipped))
         warnings = [
             f"The checkpoint leaves out {key}, which is not plain data."
             for _, keys in ranks
@@ -217,9 +217,9 @@ class Persistence:
                 result = work()
         except CheckpointError as error:
             failure = error
-        for rank, theirs in enumerate(self._world.exchange("load()", failure)):
-            if theirs is not None:
-                raise failure if failure and rank == self._world.rank else theirs
+        own = failure and (self._world.rank, failure)
+        if first := self._world.fold("load()", own, lambda lower, higher: lower or higher):
+            raise failure if failure and first[0] == self._world.rank else first[1]
         return result
 
     def _open(self, folder: Folder) -> Reader:
@@ -278,6 +278,8 @@ class Persistence:
         trainer.bus.plan.emit[signals.on_load](event)
         randomness.part_ways(trainer.mesh.data_rank, trainer.device)
         # A rank that the saving run lacked borrows another's state only if they were seeded alike.
-        seeded_alike = len(set(self._world.exchange("load()", torch.initial_seed()))) == 1
+        seeded_alike = not self._world.any(
+            self._world.broadcast(seed := torch.initial_seed()) != seed
+        )
         if seeded_alike or trainer.mesh.data_rank < reader.common["data_size"]:
             randomness.restore(own["random"], trainer.device)

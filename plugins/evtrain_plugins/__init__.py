@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from evtrain_plugins.ddp import DDP as DDP
     from evtrain_plugins.deepspeed import DeepSpeed as DeepSpeed
     from evtrain_plugins.fairscale import FairScale as FairScale
+    from evtrain_plugins.float8 import Float8 as Float8
     from evtrain_plugins.fsdp import FSDP as FSDP
     from evtrain_plugins.fused import Fused as Fused
     from evtrain_plugins.loggers import CSVLogger as CSVLogger
@@ -54,6 +55,7 @@ _MODULES = {
     "EarlyStop": "stopping",
     "EMA": "averaging",
     "FairScale": "fairscale",
+    "Float8": "float8",
     "FSDP": "fsdp",
     "Fused": "fused",
     "JSONLogger": "loggers",

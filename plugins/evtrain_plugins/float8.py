@@ -1,0 +1,149 @@
+"""Matrix products in float8, on torchao."""
+
+import dataclasses
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evtrain import ConfigError, Pack, Trainer, wrap
+from evtrain.concerns import Dtypes
+from evtrain.errors import printable, require_extra, unknown
+from evtrain.events import PrepareEvent
+from evtrain.sharding import own_name
+
+logger = logging.getLogger("evtrain")
+RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
+# The kernels take only widths that are a multiple of this.
+_ALIGNMENT = 16
+
+
+class Float8(Pack):
+    """Run linear layers' matrix products in float8. The weights keep their names and dtype.
+
+    Args:
+        layers: Globs of the layers' names, or a test `layers(name, layer)`. By default, those that
+            are large enough to gain, other than the model's head.
+        recipe: torchao's "tensorwise", which is the fastest, "rowwise" or "rowwise_with_gw_hp".
+    """
+
+    name = "float8"
+
+    def __init__(
+        self,
+        layers: str | Sequence[str] | Callable[[str, nn.Linear], bool] | None = None,
+        recipe: str = "tensorwise",
+    ) -> None:
+        require_extra("torchao", "float8")
+        if recipe not in RECIPES:
+            raise unknown("float8 recipe", recipe, RECIPES)
+        self._choice, self.recipe = [layers] if isinstance(layers, str) else layers, recipe
+        # The names of the layers that were converted, once the trainer has been used.
+        self.converted: list[str] = []
+
+    def setup(self, trainer: Trainer) -> None:
+        self._emulated = trainer.device.type == "cpu"
+        if not self._emulated and not _has_hardware(trainer.device):
+            raise ConfigError(
+                f"{trainer.device} cannot multiply in float8, which takes an NVIDIA GPU from Ada or "
+                "Hopper on, or an AMD MI300 or later. Leave Float8 out."
+            )
+        self._layers = self._choose(trainer.model)
+
+    def explain(self) -> list[str]:
+        if not self._layers:
+            return ["no linear layer is large enough to gain. Choose some with Float8(layers=...)."]
+        # Numbers give way to stars, so that all the blocks' layers read as one.
+        kinds = Counter(
+            ".".join("*" if p.isdigit() else p for p in n.split(".")) for n in self._layers
+        )
+        listed = ", ".join(
+            f"{kind} ({count})" if count > 1 else kind or "the model"
+            for kind, count in kinds.items()
+        )
+        return [f"{self.recipe}{', emulated,' * self._emulated} in {listed}"]
+
+    @wrap("convert", innermost=True, fillers=True)
+    def convert(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        proceed()
+        dtypes = event.trainer.declared(Dtypes)
+        for layer in self._layers.values():
+            if (
+                (dtypes.autocast or dtypes.parameters) if dtypes else layer.weight.dtype
+            ) != torch.bfloat16:
+                raise ConfigError(
+                    'Float8 computes the rest in bfloat16. Add "bf16-mixed" to packs=.'
+                )
+        config = Float8LinearConfig.from_recipe_name(self.recipe)
+        # Padding lets a batch have any number of tokens.
+        config = dataclasses.replace(config, emulate=self._emulated, pad_inner_dim=True)
+        plain = nn.Linear(_ALIGNMENT, _ALIGNMENT, device="meta")
+        template = convert_to_float8_training(plain, config=config)
+        settings = {key: value for key, value in vars(template).items() if key not in vars(plain)}
+        # torchao would make new modules, and lose their hooks and whoever refers to them.
+        for layer in self._layers.values():
+            layer.__class__ = _following_autocast(type(template))
+            vars(layer).update(settings)
+        self.converted = list(self._layers)
+        if event.trainer.world.rank == 0:
+            logger.warning("%s", printable(f"Float8: {self.explain()[0]}"))
+
+    def _choose(self, model: nn.Module) -> dict[str, nn.Linear]:
+        # A subclass has a forward pass of its own, or is never called.
+        layers = {own_name(n): m for n, m in model.named_modules() if type(m) is nn.Linear}
+        if (choice := self._choice) is None:
+            from torchao.float8 import _auto_filter_for_recipe  # its measured thresholds
+
+            gains = _auto_filter_for_recipe(self.recipe.partition("_")[0], [])
+            head = getattr(model, "get_output_embeddings", lambda: None)()
+            return {n: m for n, m in layers.items() if m is not head and gains(_outline(m), n)}
+        if callable(choice):
+            chosen = {name: layer for name, layer in layers.items() if choice(name, layer)}
+        else:
+            for pattern in choice:
+                if not any(_matches(name, pattern) for name in layers):
+                    raise unknown(
+                        "linear layer", pattern, layers, "It is named in Float8(layers=)."
+                    )
+            chosen = {n: m for n, m in layers.items() if any(_matches(n, p) for p in choice)}
+        for name, layer in chosen.items():
+            if layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:
+                raise ConfigError(
+                    f"{name} is {layer.in_features} by {layer.out_features}, and float8 needs "
+                    f"multiples of {_ALIGNMENT}. Leave it out of Float8(layers=)."
+                )
+        return chosen
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _outline(layer: nn.Linear) -> nn.Linear:
+    """A backend may have emptied the layer's own weight already."""
+    return nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+
+
+def _has_hardware(device: torch.device) -> bool:
+    least = (9, 4) if torch.version.hip else (8, 9)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= least
+
+
+@functools.cache
+def _following_autocast(base: type[Any]) -> type[Any]:
+    class Float8Linear(base):  # type: ignore[misc]
+        """torchao's layer follows only a GPU's autocast."""
+
+        def forward(self, input: Tensor) -> Any:
+            if input.is_cpu and torch.is_autocast_enabled("cpu"):
+                input = input.to(torch.get_autocast_dtype("cpu"))
+            return super().forward(input)
+
+    return Float8Linear
