@@ -50,8 +50,8 @@ class Float8(Pack):
         self._emulated = trainer.device.type == "cpu"
         if not self._emulated and not _has_hardware(trainer.device):
             raise ConfigError(
-                f"{trainer.device} cannot multiply in float8, which takes an NVIDIA GPU from Ada or "
-                "Hopper on, or an AMD MI300 or later. Leave Float8 out."
+                f"{trainer.device} cannot multiply in float8, which takes NVIDIA's Ada or Hopper, "
+                "AMD's MI300, or a later GPU. Leave Float8 out."
             )
         self._layers = self._choose(trainer.model)
 
@@ -89,7 +89,7 @@ class Float8(Pack):
         settings = {key: value for key, value in vars(template).items() if key not in vars(plain)}
         # torchao would make new modules, and lose their hooks and whoever refers to them.
         for layer in self._layers.values():
-            layer.__class__ = _following_autocast(type(template))
+            layer.__class__ = _following_autocast(template.__class__)
             vars(layer).update(settings)
         self.converted = list(self._layers)
         if event.trainer.world.rank == 0:
@@ -137,7 +137,7 @@ def _has_hardware(device: torch.device) -> bool:
 
 
 @functools.cache
-def _following_autocast(base: type[Any]) -> type[Any]:
+def _following_autocast(base: Any) -> type[Any]:
     class Float8Linear(base):  # type: ignore[misc]
         """torchao's layer follows only a GPU's autocast."""
 
