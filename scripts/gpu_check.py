@@ -29,6 +29,7 @@ def workers() -> int:
 
 def run_tests(arguments: list[str]) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "device and not hub and not soak"]
+    command += ["--ignore", "tests/export"]  # they stay on the CPU, and import many libraries
     if not find_spec("xdist"):
         print("pytest-xdist is not installed, so the tests run one at a time.", flush=True)
     elif workers() > 1:

@@ -19,13 +19,20 @@ os.environ.update(
 torch.set_num_threads(1)
 # A shell starts background jobs with SIGINT ignored, and Python then raises no KeyboardInterrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+SHORT_OF_GPUS = "device", "cpu"
 _pools = {}
-_short_of_gpus = []
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}-ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("cpu"):
+            item.add_marker("device")
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +52,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if size == 1 and not pyfuncitem.get_closest_marker("isolated"):
         return None
     gpus = torch.cuda.device_count() if pyfuncitem.get_closest_marker("device") else 0
-    on_gpu = gpus >= size
+    on_gpu = gpus >= size or (gpus, size) == (1, 2)  # two ranks may share one
     if gpus and not on_gpu:
-        _short_of_gpus.append(pyfuncitem.nodeid)
+        pyfuncitem.user_properties.append(SHORT_OF_GPUS)
     names = inspect.signature(pyfuncitem.obj).parameters
     on_ranks(size, pyfuncitem.obj, on_gpu, **{name: pyfuncitem.funcargs[name] for name in names})
     return True
@@ -57,7 +64,7 @@ def on_ranks(size, function, on_gpu=False, /, **arguments):
     """Call a module's function on every rank of a world of that size."""
     key = (size, on_gpu)
     if key not in _pools:
-        _pools[key] = Pool(*key)
+        _pools[key] = Pool(size, torch.cuda.device_count() * on_gpu)
     if failure := _pools[key].run(function, arguments):
         if failure.startswith(SKIPPED):
             pytest.skip(failure.removeprefix(SKIPPED))
@@ -66,8 +73,9 @@ def on_ranks(size, function, on_gpu=False, /, **arguments):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _short_of_gpus:
-        terminalreporter.line(f"{len(_short_of_gpus)} tests ran on CPUs, for want of a GPU a rank.")
+    passed = terminalreporter.stats.get("passed", [])
+    if count := sum(SHORT_OF_GPUS in map(tuple, report.user_properties) for report in passed):
+        terminalreporter.line(f"{count} tests ran on CPUs, for want of a GPU a rank.")
 
 
 def pytest_sessionfinish():

@@ -52,20 +52,30 @@ def _serve(connection, environment):
             connection.send(traceback.format_exc())
 
 
+def place_of(rank, size, gpus):
+    """The environment that gives a rank its device."""
+    own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    if not gpus:
+        return own | {"CUDA_VISIBLE_DEVICES": ""}
+    if gpus >= size:
+        return own
+    # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+    machine = {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{rank}"}
+    return own | machine | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
 class Pool:
-    def __init__(self, size, on_gpu):
+    def __init__(self, size, gpus):
         context = process_context()
         shared = {
             "WORLD_SIZE": str(size),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
         }
-        if not on_gpu:
-            shared["CUDA_VISIBLE_DEVICES"] = ""
         self.connections, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            environment = {**os.environ, **shared, **place_of(rank, size, gpus)}
             self.processes.append(context.Process(target=_serve, args=(theirs, environment)))
             self.processes[-1].start()
             theirs.close()

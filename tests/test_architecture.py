@@ -5,6 +5,8 @@ import pytest
 
 from tests.helpers import ROOT, run_python
 
+pytestmark = pytest.mark.cpu
+
 
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, command, run_python
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.cpu, pytest.mark.hub]
 
 
 def write_chats(path, numbers):

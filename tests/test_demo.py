@@ -7,6 +7,8 @@ from evtrain.cli.demo import read_text
 from tests.helpers import run_python
 from tests.sharding.backends import BACKENDS
 
+pytestmark = pytest.mark.cpu
+
 
 def demo(*options, ranks=1):
     result = run_python("-m", "evtrain", "demo", "--steps=10", *options, ranks=ranks)

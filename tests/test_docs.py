@@ -12,6 +12,8 @@ from evtrain import signals
 from tests.conftest import on_ranks
 from tests.helpers import ROOT, Net, adam, loader, mse
 
+pytestmark = pytest.mark.cpu
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

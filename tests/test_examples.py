@@ -8,6 +8,8 @@ from tests.conftest import on_ranks
 from tests.helpers import assert_same, quiet, run_python, weights
 from tests.sharding.backends import BACKENDS
 
+pytestmark = pytest.mark.cpu
+
 hub = pytest.mark.hub
 
 

@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.helpers import run_python
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.cpu, pytest.mark.soak]
 
 
 @pytest.mark.hub

@@ -10,6 +10,8 @@ from tests.helpers import assert_same, record, weights
 from tests.sharding.backends import each, under
 from tests.sharding.test_transformers import build, loss
 
+pytestmark = pytest.mark.cpu
+
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 pytest.importorskip("accelerate")

@@ -82,6 +82,7 @@ def test_random_mixes(backend, tmp_path):
     [EMA, SAM, AutoMicrobatch, "swa", "scaled"],
     ids=lambda each: getattr(each, "name", each),
 )
+@pytest.mark.cpu
 def test_our_packs_pass_the_check_for_pack_authors(factory):
     named = {"swa": lambda: SWA(3), "scaled": lambda: Precision("16-mixed", growth_interval=3)}
     check_pack(named.get(factory, factory), ranks=1)

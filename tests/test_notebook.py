@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(scope="module")
 def run_cell(tmp_path_factory):

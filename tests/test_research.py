@@ -32,8 +32,6 @@ from tests.helpers import (
 )
 from tests.sharding.backends import everywhere, pack, under
 
-pytestmark = pytest.mark.device
-
 
 def windows(size=24):
     return large_batches(loader(size), evtrain.world().size)

@@ -21,6 +21,8 @@ from evtrain_plugins.stopping import EarlyStop, TimeLimit
 from evtrain_plugins.summary import Summary
 from examples.third_party_pack.evtrain_shrink import Shrink
 
+pytestmark = pytest.mark.cpu
+
 
 def ours(folder):
     return [

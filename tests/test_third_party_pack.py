@@ -5,6 +5,8 @@ from examples.third_party_pack.evtrain_shrink import Shrink
 from tests.helpers import Net, adam, assert_same, loader, plain_loop, quiet, run_python
 from tests.sharding.backends import each, pack
 
+pytestmark = pytest.mark.cpu
+
 
 def test_an_installed_package_is_found_by_its_entry_point(tmp_path):
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]

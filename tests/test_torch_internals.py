@@ -9,6 +9,8 @@ from torch import nn
 from evtrain import torch_internals
 from tests.helpers import ROOT, run_python
 
+pytestmark = pytest.mark.cpu
+
 # Those of other libraries: namedtuple, sys, os, transformers and torchmetrics.
 NOT_TORCHS = {"_asdict", "_make", "_replace", "_current_frames", "_getframe", "_exit"}
 NOT_TORCHS |= {"_auto_filter_for_recipe"}  # torchao, whose version is pinned

@@ -6,6 +6,8 @@ from evtrain.cli import main
 from evtrain_plugins import Checkpoint
 from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
 
+pytestmark = pytest.mark.cpu
+
 
 def test_inspect_describes_a_runs_newest_checkpoint(tmp_path, capsys):
     saving = Checkpoint(tmp_path, best="val/loss")

@@ -15,8 +15,6 @@ from evtrain_plugins import Checkpoint, ClipNorm, Precision
 from tests.helpers import Net, adam, assert_same, dataset, decay, loader, mse, quiet, record
 from tests.sharding.backends import WITH_VARIANTS, each, each_on_ranks, pack
 
-pytestmark = pytest.mark.device
-
 
 class Augmented(Dataset):
     def __init__(self):

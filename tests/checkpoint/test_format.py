@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from evtrain.cli import main
 from evtrain_plugins import EMA, Precision
 from tests.helpers import Net, adam, assert_same, decay, mse, plain_loop, quiet, record, shuffled
+
+pytestmark = pytest.mark.cpu
 
 FIXTURE = Path(__file__).parent / "version-1"
 NOTE = {"labels": {1: ("a", float("inf"))}}

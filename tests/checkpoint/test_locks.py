@@ -23,6 +23,8 @@ from tests.checkpoint.test_storage import names
 from tests.helpers import Net, loader, quiet
 from tests.s3 import serve
 
+pytestmark = pytest.mark.cpu
+
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

@@ -47,6 +47,7 @@ def hop(folder, backend, steps, seed):
 
 
 @each(["zero3"])
+@pytest.mark.cpu
 def test_a_run_hops_through_every_backend_and_ends_at_the_plain_loops_weights(backend, tmp_path):
     for index, (name, size) in enumerate(HOPS):
         # The last hop finishes the third epoch.
@@ -109,6 +110,7 @@ def load_sharded(folder):
 
 
 @each(["zero2"])
+@pytest.mark.cpu
 def test_each_rank_writes_its_share_and_packs_state_is_divided_anew(backend, tmp_path):
     on_ranks(2, save_sharded, folder=tmp_path / "a")
     first, second = (load_file(path) for path in sorted((tmp_path / "a").glob("*.safetensors")))
@@ -145,6 +147,7 @@ def test_master_weights_and_the_state_of_a_frozen_parameter_survive(backend, tmp
     assert_same(resumed, whole, tolerance=0)
 
 
+@pytest.mark.cpu
 def test_another_batch_size_finds_the_same_sample_and_other_data_is_refused(tmp_path):
     trainer = quiet(Net())
     trainer.fit(shuffled(24, 2), steps=4)

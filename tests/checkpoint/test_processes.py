@@ -19,6 +19,8 @@ from tests.conftest import on_ranks
 from tests.helpers import ROOT, assert_same, command
 from tests.pool import free_port, process_context
 
+pytestmark = pytest.mark.cpu
+
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 FILE_CALLS = {
     "open",

@@ -92,6 +92,7 @@ def test_state_outside_the_usual_form_resumes(backend, tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.cpu
 def test_a_wrapper_resumes_with_its_schedule(tmp_path):
     resume(Averaging, "ddp", tmp_path)
 
@@ -100,6 +101,7 @@ def begin(folder, backend):
     job(Forgetful, folder, 2, backend)
 
 
+@pytest.mark.cpu
 def test_state_that_cannot_be_divided_anew_is_refused_on_another_layout(tmp_path):
     on_ranks(2, begin, folder=tmp_path / "flat", backend="zero2")
     with pytest.raises(CheckpointError, match="Forgetful has state that cannot be divided"):
@@ -228,6 +230,7 @@ def filling_in():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("build", [quantised, lazy, filling_in])
+@pytest.mark.cpu
 def test_tensors_that_take_shape_at_their_first_use(build, tmp_path):
     def sgd(model):
         return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
@@ -251,6 +254,7 @@ def test_a_buffer_that_the_model_does_not_take_changes_nothing(tmp_path):
     assert_same(trainer, build(3), tolerance=0)
 
 
+@pytest.mark.cpu
 def test_a_layer_that_is_replaced_after_a_fit_is_saved_as_it_is(tmp_path):
     (trainer := quiet(model := Net())).fit(loader())
     model.head = nn.Linear(7, 5)

@@ -10,6 +10,8 @@ from evtrain_plugins import Checkpoint
 from tests.helpers import Net, assert_same, plain_loop, quiet, shuffled
 from tests.s3 import client, serve
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(scope="module")
 def server():

@@ -13,6 +13,8 @@ from evtrain_plugins import EMA, Checkpoint
 from tests.helpers import Net, assert_same, loader, quiet
 from tests.sharding.backends import each, under
 
+pytestmark = pytest.mark.cpu
+
 
 def spy(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))

@@ -28,6 +28,8 @@ from tests.pool import process_context
 from tests.s3 import client, serve
 from tests.sharding.backends import BACKENDS, each, under
 
+pytestmark = pytest.mark.cpu
+
 BASE = 4 * 4 * 384 * 384
 
 
@@ -126,6 +128,7 @@ def lora():
 
 @each(BACKENDS)
 @pytest.mark.ranks(2)
+@pytest.mark.device
 def test_ten_checkpoints_of_a_lora_run_take_little_more_than_one_base(backend, tmp_path):
     pytest.importorskip("peft")
     tokens = list(torch.randint(4096, (20, 1, 4), generator=torch.Generator().manual_seed(0)))
@@ -189,6 +192,7 @@ def test_a_frozen_weight_that_is_edited_or_thawed_is_saved_as_it_is(run):
     assert stored(run) < 2.7
 
 
+@pytest.mark.device
 def test_weights_that_stand_still_unfrozen_are_shared_too(tmp_path):
     model = Adapted().requires_grad_()
     groups = [{"params": model.base.parameters(), "lr": 0}, {"params": model.head.parameters()}]

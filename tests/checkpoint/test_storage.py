@@ -16,6 +16,8 @@ from tests.checkpoint.test_faults import flip, tensor_file
 from tests.helpers import Net, assert_same, loader, plain_loop, quiet, record
 from tests.s3 import serve
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):

@@ -11,6 +11,8 @@ from evtrain.data.batches import default_weight
 from evtrain.data.transfer import Transfer
 from tests.helpers import line_loss, line_trainer, rows
 
+pytestmark = pytest.mark.cpu
+
 Pair = namedtuple("Pair", "name x")
 
 

@@ -13,6 +13,8 @@ from evtrain_plugins import Checkpoint
 from tests.data.test_sharing import Numbers, batches_seen
 from tests.helpers import Line, line_loss, line_trainer, record, run_python
 
+pytestmark = pytest.mark.cpu
+
 
 class Refilling:
     """Every batch is the same object, over the same memory."""

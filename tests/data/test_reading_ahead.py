@@ -13,8 +13,6 @@ from evtrain.distributed.randomness import seed_all
 from evtrain_plugins import Checkpoint
 from tests.helpers import Net, assert_same, dataset, line_trainer, loader, quiet, record, rows
 
-pytestmark = pytest.mark.device
-
 
 class Logged(Transfer):
     """Copies as for an accelerator, on any device, and logs each tensor's first entry."""

@@ -14,6 +14,8 @@ from evtrain import ConfigError, split
 from tests.data.test_sharing import Numbers, batches_seen
 from tests.helpers import line_trainer, record, rows
 
+pytestmark = pytest.mark.cpu
+
 ALL = list(range(20))
 
 

@@ -24,6 +24,8 @@ from tests.checkpoint.test_exact import stateful
 from tests.data.test_sharing import Numbers
 from tests.helpers import line_trainer, rows
 
+pytestmark = pytest.mark.cpu
+
 
 def job(folder, data, seed=0, restart_data=False, **limits):
     """The numbers that one process trains on."""

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.helpers import line_trainer, record, run_python
 
+pytestmark = pytest.mark.cpu
+
 
 def terminate_a_child(_):
     child = subprocess.Popen(["sleep", "20"])

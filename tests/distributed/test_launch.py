@@ -10,6 +10,8 @@ from evtrain import ConfigError
 from evtrain.distributed.launch import launch
 from tests.helpers import Net, assert_same, loader, plain_loop, quiet, run_python
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):

@@ -29,6 +29,8 @@ from tests.helpers import (
     with_batch_norm,
 )
 
+pytestmark = pytest.mark.cpu
+
 
 class Pairs(Pack):
     def declarations(self):

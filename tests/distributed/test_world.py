@@ -12,8 +12,6 @@ from evtrain.distributed.world import World
 from tests.distributed.simulated import on_simulated_ranks
 from tests.helpers import run_python
 
-pytestmark = pytest.mark.device
-
 
 @pytest.mark.ranks(1, 2, 3, 4)
 def test_collectives_on_objects(world_size):

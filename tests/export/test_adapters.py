@@ -23,7 +23,7 @@ from tests.export.families import (
 from tests.helpers import Net, assert_same, dataset, loader, mse, quiet
 from tests.sharding.backends import each_on_ranks, under
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::UserWarning")]
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
 BOTH_ENDS = ["embed_tokens", "lm_head"]
 # peft's own merge of these changes both of two tied layers, and so gives another model.

@@ -18,6 +18,8 @@ from tests.export.families import (
     trained,
 )
 
+pytestmark = pytest.mark.cpu
+
 BACKENDS = ("ddp", "fsdp", "zero3")
 # The other pairs run in a soak.
 USUAL = {("t5", "ddp"), ("mixtral", "fsdp"), ("llama", "zero3"), ("vit", "zero3")}

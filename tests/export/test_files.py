@@ -29,6 +29,8 @@ from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
 from tests.s3 import serve
 from tests.sharding.backends import BACKENDS, each_on_ranks, under
 
+pytestmark = pytest.mark.cpu
+
 HERE = Path(__file__).parent
 
 

@@ -11,6 +11,8 @@ from evtrain import per_rank
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet, sgd, with_batch_norm
 from tests.sharding.backends import each, under
 
+pytestmark = pytest.mark.cpu
+
 
 def own_noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(evtrain.world().rank + 1))

@@ -7,7 +7,6 @@ import evtrain
 from evtrain import ConfigError, split
 from tests.helpers import Net, dataset, line_trainer, loader, quiet, record, rows, with_batch_norm
 
-pytestmark = pytest.mark.device
 VALUES = torch.arange(1.0, 6.0)
 
 

@@ -9,8 +9,6 @@ from evtrain import per_rank, split
 from evtrain_plugins import ClipNorm, Fused
 from tests.helpers import Net, line_loss, line_trainer, loader, quiet, record, rows
 
-pytestmark = pytest.mark.device
-
 
 def with_value(model, batch):
     return {"loss": line_loss(model, batch), "value": batch.mean(), "logits": batch}

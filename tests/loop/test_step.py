@@ -27,8 +27,6 @@ from tests.helpers import (
     with_batch_norm,
 )
 
-pytestmark = pytest.mark.device
-
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize("workers", [0, 2])

@@ -29,7 +29,6 @@ from tests.helpers import (
 )
 from tests.sharding.backends import BACKENDS, each, pack
 
-pytestmark = pytest.mark.device
 OPTIMIZERS = {
     "adam": lambda model: Adam(groups(model), 0.05, eps=0.1),
     "adamw": lambda model: AdamW(groups(model), 0.05, eps=0.1),

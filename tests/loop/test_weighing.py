@@ -11,6 +11,8 @@ from evtrain_plugins import AutoMicrobatch, Compile
 from tests.helpers import assert_same, quiet, record, sgd
 from tests.sharding.backends import each, pack
 
+pytestmark = pytest.mark.cpu
+
 transformers = pytest.importorskip("transformers")
 SMALL = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 2, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

@@ -19,8 +19,6 @@ from tests.helpers import (
     with_batch_norm,
 )
 
-pytestmark = pytest.mark.device
-
 
 @pytest.mark.ranks(1, 2)
 def test_one_token_does_not_weigh_as_much_as_nine(world_size):

@@ -23,8 +23,6 @@ from tests.helpers import (
 )
 from tests.sharding.backends import each_on_ranks, everywhere, under
 
-pytestmark = pytest.mark.device
-
 
 def steps_by_hand(model, skip=(), frozen_until=0):
     optimizer = adam(model)

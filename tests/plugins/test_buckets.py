@@ -24,7 +24,6 @@ from tests.helpers import (
 )
 from tests.sharding.backends import each, under
 
-pytestmark = pytest.mark.device
 small_buckets = mock.patch.object(buckets, "BUCKET_BYTES", 100)
 
 

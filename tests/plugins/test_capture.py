@@ -23,7 +23,6 @@ from tests.helpers import Block, Net, adam, assert_same, loader, mse, quiet, rec
 from tests.sharding import test_transformers as language
 from tests.sharding.backends import each, pack
 
-pytestmark = pytest.mark.device
 DATA = list(loader(36))
 # A GPU's update is replayed with its rate in float32, and its kernels may sum in another order.
 ROUNDING = 1e-6 if torch.cuda.is_available() else 0

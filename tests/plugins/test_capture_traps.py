@@ -17,7 +17,6 @@ from evtrain_plugins import Capture, OwnLosses, SetAttribute
 from tests.helpers import Net, assert_same, mse, quiet
 from tests.plugins.test_capture import DATA, ROUNDING, both, noisy
 
-pytestmark = pytest.mark.device
 HERE = "test_capture_traps.py"
 
 

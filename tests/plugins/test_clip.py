@@ -7,7 +7,6 @@ from evtrain_plugins import ClipNorm, ClipValue
 from tests.helpers import Net, assert_same, clip_norm, clip_value, loader, plain_loop, quiet
 
 
-@pytest.mark.device
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize(
     ("limit", "order"), [(0.3, 2), (100, 2), (2, 1), (0.05, math.inf), (0.05, None)]

@@ -25,8 +25,6 @@ from tests.helpers import (
 from tests.loop import test_weighing as weighing
 from tests.sharding.backends import each, everywhere, under
 
-pytestmark = pytest.mark.device
-
 
 @everywhere
 def test_compiled_training_is_the_plain_loop_and_compiles_only_at_first(backend):

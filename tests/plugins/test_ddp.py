@@ -9,7 +9,7 @@ from evtrain_plugins import DDP
 from tests.helpers import Net, adam, assert_ranks_agree, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import each, pack, under
 
-pytestmark = [pytest.mark.device, pytest.mark.ranks(2), each(["ddp", "ddp-torch", "ddp-one-hop"])]
+pytestmark = [pytest.mark.ranks(2), each(["ddp", "ddp-torch", "ddp-one-hop"])]
 
 
 def test_ranks_start_from_rank_zeros_weights(backend):

@@ -10,6 +10,8 @@ from evtrain import ConfigError
 from evtrain_plugins import DDP
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 
+pytestmark = pytest.mark.cpu
+
 OPTIONS = [
     {"static_graph": True},
     {"static_graph": True, "bucket_cap_mb": 1e-4},

@@ -22,7 +22,10 @@ from tests.helpers import (
     run_python,
 )
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed"),
+]
 AUTOMATIC = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
     "bf16": {"enabled": "auto"},

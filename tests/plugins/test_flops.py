@@ -11,6 +11,8 @@ from evtrain_plugins import ActivationCheckpointing, Compile, JSONLogger
 from tests.helpers import Net, assert_same, loader, mse, quiet
 from tests.sharding.backends import each_on_ranks, under
 
+pytestmark = pytest.mark.cpu
+
 
 def flops_per_step(logger):
     values = [row.values for row in logger.rows()]

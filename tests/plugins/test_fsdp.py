@@ -10,8 +10,6 @@ from evtrain_plugins import FSDP, ClipNorm, FairScale
 from tests.helpers import Net, assert_same, clip_norm, loader, mse, plain_loop, quiet
 from tests.sharding.test_mixed import Traffic
 
-pytestmark = pytest.mark.device
-
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("shard_size", [1, 2])

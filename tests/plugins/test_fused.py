@@ -24,8 +24,6 @@ from tests.helpers import (
     record,
 )
 
-pytestmark = pytest.mark.device
-
 
 def kernels_used(trainer):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -180,6 +180,7 @@ def test_a_finished_wandb_run_is_continued(new, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tensorboard", "mlflow", "wandb"])
+@pytest.mark.cpu
 def test_it_passes_the_check_for_pack_authors(kind, tracking_uri):
     # Their state is the name of the run's log, which no two runs share.
     names = ["TensorBoard", "MLflow", "WandB"]
@@ -195,6 +196,7 @@ def test_logging_draws_no_random_number(new):
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
 
+@pytest.mark.cpu
 def test_a_resume_after_kill_9(tmp_path, tracking_uri):
     for library in ("tensorboard", "mlflow", "wandb"):
         pytest.importorskip(library)
@@ -318,6 +320,7 @@ def test_nan_and_infinity_survive_a_resume(new, tmp_path):
 
 @pytest.mark.ranks(2)
 @each(["ddp", "fsdp", "zero3", "sddp"])
+@pytest.mark.cpu
 def test_the_log_is_the_plain_loops_in_any_order(backend, tmp_path):
     model, expected = Net(), []
     scheduler = decay(optimizer := adam(model))
@@ -348,6 +351,7 @@ def test_the_norm_is_logged_under_sharding_when_nothing_else_measures_it(tmp_pat
     assert curve(logger, "grad_norm") == [(1, 5)]
 
 
+@pytest.mark.cpu
 def test_nothing_is_read_between_rows(tmp_path):
     trainer = line_trainer(packs=[JSONLogger(tmp_path, every=4)], without=["nonfinite"])
     read_at = set()
@@ -362,6 +366,7 @@ def test_nothing_is_read_between_rows(tmp_path):
     assert read_at == {4, 8}
 
 
+@pytest.mark.cpu
 def test_throughput_leaves_out_validation(tmp_path, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])

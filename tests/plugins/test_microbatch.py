@@ -6,8 +6,6 @@ from evtrain_plugins import AutoMicrobatch
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet, with_batch_norm
 from tests.sharding.backends import BACKENDS, each, under
 
-pytestmark = pytest.mark.device
-
 
 def run_out(*_):
     torch.empty(2**58, dtype=torch.uint8, device=evtrain.world().device)

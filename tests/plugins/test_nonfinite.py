@@ -5,8 +5,6 @@ import pytest
 from evtrain import NonFiniteError, per_rank
 from tests.helpers import assert_same, line_trainer, loader, quiet, rows, with_batch_norm
 
-pytestmark = pytest.mark.device
-
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

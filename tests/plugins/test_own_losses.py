@@ -73,6 +73,7 @@ def test_only_what_this_forward_pass_assigned_counts():
     assert copy.deepcopy(model).a.loss == 6
 
 
+@pytest.mark.cpu
 def test_the_step_goes_into_a_buffer_in_place():
     model = Net()
     model.head.register_buffer("age", buffer := torch.zeros(()))

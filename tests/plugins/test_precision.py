@@ -29,7 +29,6 @@ from tests.helpers import (
 )
 from tests.sharding.backends import each_on_ranks, under
 
-pytestmark = pytest.mark.device
 MODES = {
     "32-true": (torch.float32, None),
     "16-true": (torch.float16, None),

@@ -17,6 +17,8 @@ from evtrain_plugins.pretrained import files
 from tests.helpers import assert_same, plain_loop, quiet
 from tests.sharding.backends import each, pack
 
+pytestmark = pytest.mark.cpu
+
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 

@@ -20,6 +20,8 @@ from evtrain_plugins.pretrained import files
 from tests.helpers import Net, adam, assert_same, loader, mse, quiet
 from tests.sharding.backends import each, pack
 
+pytestmark = pytest.mark.cpu
+
 
 def filled(path, build=Net, packs=(), **options):
     with torch.device("meta"):

@@ -8,7 +8,7 @@ import torch
 from evtrain_plugins import FSDP, Pretrained
 from tests.plugins.test_pretrained import assert_equal, loaded, scrambled, transformers, with_lora
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.cpu, pytest.mark.soak]
 
 LIMITS = {
     r"^(hidden_size|d_model|n_embd|embed_dim|dim|hidden_dim|embedding_size|projection_dim)$": 64,

@@ -1,10 +1,7 @@
-import pytest
 from torch import nn
 
 from evtrain_plugins import ActivationCheckpointing
 from tests.helpers import Net, assert_same, loader, quiet
-
-pytestmark = pytest.mark.device
 
 
 class ByKeyword(Net):

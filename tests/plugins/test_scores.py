@@ -6,7 +6,6 @@ from tests.helpers import Net, dataset, loader, mse, record
 from tests.sharding.backends import everywhere, under
 
 torchmetrics = pytest.importorskip("torchmetrics")
-pytestmark = pytest.mark.device
 
 
 def build():

@@ -44,8 +44,8 @@ def each(names):
     return pytest.mark.parametrize("backend", [pytest.param(n, marks=_marks(n)) for n in names])
 
 
-# A host with one GPU reaches a backend's CUDA code only on one rank. Elsewhere these can wait.
-_alone = [pytest.mark.isolated, *([] if torch.cuda.device_count() == 1 else [pytest.mark.soak])]
+# Two ranks reach more of a backend's code, so these can wait.
+_alone = [pytest.mark.isolated, pytest.mark.soak]
 
 
 def each_on_ranks(names, plain=False):

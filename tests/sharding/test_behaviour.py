@@ -30,7 +30,7 @@ from tests.helpers import (
 )
 from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, pack, under
 
-pytestmark = [pytest.mark.device, pytest.mark.isolated]
+pytestmark = pytest.mark.isolated
 two_ranks = pytest.mark.ranks(2)
 FLAT = ["zero1", "zero2", "zero3", "fairscale-fsdp"]
 

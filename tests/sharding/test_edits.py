@@ -10,7 +10,7 @@ from evtrain_plugins import EMA, DeepSpeed
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import BACKENDS, each, pack
 
-pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
+pytestmark = pytest.mark.ranks(2)
 everywhere = each([*BACKENDS, "ddp-torch", "zero2-offload"])
 
 

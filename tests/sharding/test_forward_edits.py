@@ -10,7 +10,6 @@ from evtrain_plugins import ActivationCheckpointing, DeepSpeed
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 from tests.sharding.backends import BACKENDS, each, each_on_ranks, under
 
-pytestmark = pytest.mark.device
 two_ranks = pytest.mark.ranks(2)
 GATHERING = ["fsdp", "zero3", "fairscale-fsdp"]
 

@@ -9,7 +9,7 @@ from evtrain import ConfigError
 from tests.helpers import Net, assert_same, loader, mse, plain_loop
 from tests.sharding.backends import each, under
 
-pytestmark = [pytest.mark.device, pytest.mark.ranks(2)]
+pytestmark = pytest.mark.ranks(2)
 SHARDED = ["fsdp", "zero0", "zero1", "zero2", "zero3", "sddp", "fairscale-fsdp"]
 
 

@@ -25,7 +25,7 @@ from tests.helpers import (
 )
 from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, each_on_ranks, pack
 
-pytestmark = [pytest.mark.device, pytest.mark.isolated]
+pytestmark = pytest.mark.isolated
 # Beside the fp32 loop. A 16-bit weight near 0.5 is itself rounded by up to 2e-3, or 2e-4 in fp16,
 # at each of four updates. The least that a skipped clip or a wrong scale moves a weight is 3e-2.
 TOLERANCES = {

@@ -14,7 +14,7 @@ from tests.helpers import Net, assert_same, loader, plain_loop, quiet
 from tests.sharding.backends import each, pack, under
 from tests.sharding.test_forward_edits import constrained, limit, sgd
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.cpu, pytest.mark.ranks(2)]
 WIDTH = 384  # a layer is then above the size up to which ZeRO-3 keeps it whole
 LAYER = WIDTH * WIDTH * 4
 

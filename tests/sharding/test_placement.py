@@ -14,6 +14,8 @@ from evtrain_plugins import FSDP, DeepSpeed, Pretrained
 from tests.helpers import Block, Net, assert_same, loader, plain_loop, quiet, weights
 from tests.sharding.backends import BACKENDS, each, pack
 
+pytestmark = pytest.mark.cpu
+
 
 def on_meta(build=Net):
     with torch.device("meta"):

@@ -16,6 +16,8 @@ from tests.sharding.backends import each, under
 from tests.sharding.test_memory import LAYER, Memory, deep
 from tests.sharding.test_uneven import GATHERING, build, generate, iterate, prompts
 
+pytestmark = pytest.mark.cpu
+
 two_ranks = pytest.mark.ranks(2)
 
 

@@ -8,6 +8,8 @@ from evtrain_plugins import ActivationCheckpointing, DeepSpeed
 from tests.helpers import assert_same, quiet, weights
 from tests.sharding.backends import each, under
 
+pytestmark = pytest.mark.cpu
+
 transformers = pytest.importorskip("transformers")
 KINDS = pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 

@@ -13,7 +13,7 @@ from evtrain_plugins import FSDP, ActivationCheckpointing
 from tests.helpers import Block, Net, assert_same, loader, mse, quiet, sgd
 from tests.sharding.backends import each, under
 
-pytestmark = [pytest.mark.ranks(2), pytest.mark.device]
+pytestmark = pytest.mark.ranks(2)
 GATHERING = ["fsdp", "zero3", "fairscale-fsdp"]
 
 

@@ -9,6 +9,8 @@ from evtrain_plugins import ClipNorm, ClipValue
 from tests.helpers import Net, loader, quiet
 from tests.trace.helpers import cli, traced
 
+pytestmark = pytest.mark.cpu
+
 
 def diff(tmp_path, a=(), b=(), **options):
     traced(tmp_path / "a", *a, **options)

@@ -14,6 +14,8 @@ from tests.helpers import run_python
 from tests.trace.helpers import VERSION_1, cli, traced
 from tests.trace.test_reading import enter, leave, write
 
+pytestmark = pytest.mark.cpu
+
 MARKUP = '</script><img src=x onerror="document.title=1"><b>%{x}</b> &amp;'
 
 

@@ -15,6 +15,8 @@ from evtrain_plugins import ClipNorm
 from tests.helpers import Net, loader, quiet
 from tests.trace.helpers import all_ranks_wrote, cli, traced, wait_until
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.mark.ranks(1, 2)
 def test_a_handler_that_zeroes_a_gradient(tmp_path):

@@ -11,6 +11,8 @@ from tests.helpers import Net, loader, quiet
 from tests.sharding.backends import pack
 from tests.trace.helpers import all_ranks_wrote, cli, wait_until
 
+pytestmark = pytest.mark.cpu
+
 
 def test_a_stuck_loader_is_reported_outside_the_chosen_steps_too(tmp_path, caplog):
     def stuck():

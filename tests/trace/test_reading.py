@@ -8,6 +8,8 @@ from evtrain.trace import files, reader, schema, show
 from tests.helpers import ROOT
 from tests.trace.helpers import VERSION_1, cli
 
+pytestmark = pytest.mark.cpu
+
 HEADER = {
     "format": files.FORMAT,
     "version": 1,

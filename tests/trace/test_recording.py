@@ -28,6 +28,8 @@ from tests.helpers import (
 )
 from tests.trace.helpers import cli, named, traced
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("watch", [False, True])

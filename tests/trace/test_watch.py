@@ -16,6 +16,8 @@ from evtrain_plugins import Precision
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
 from tests.trace.helpers import cli, named, traced
 
+pytestmark = pytest.mark.cpu
+
 NAN = float("nan")
 EDITS = {
     "loss": lambda event: setattr(event, "loss", event.loss * 2),

@@ -17,7 +17,7 @@ from tests.helpers import mse, quiet, weights
 from tests.sharding.backends import each
 from tests.zoo import models, optimizers
 
-pytestmark = [pytest.mark.ranks(2), each(["ddp", "fsdp", "zero2", "zero3"])]
+pytestmark = [pytest.mark.cpu, pytest.mark.ranks(2), each(["ddp", "fsdp", "zero2", "zero3"])]
 WINDOW = 4
 QUICK = {"mixtral", "whisper", "timm/resnet10t", "torch.optim.Adafactor", "pytorch_optimizer.SPAM"}
 QUICK |= {f"pytorch_optimizer.{name}" for name in ("Prodigy", "Lookahead", "MADGRAD", "AdaShift")}
