@@ -121,7 +121,7 @@ def serve(name, connection):
     """In a job's process: warm up, say so, and take the times when asked to."""
     job = JOBS[name]
     steps, rounds = (20, 5) if job.launch_bound else (8, 3)
-    steps, rounds = (steps, rounds) if ON_GPU else (2, 2)
+    steps, rounds = (steps, rounds) if ON_GPU else (2, 3)
     warnings.simplefilter("ignore")
     # Progress bars are dropped, but not a word that a pack runs eagerly.
     logging.getLogger("evtrain").addHandler(handler := logging.StreamHandler())
