@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import run_python
 
+pytestmark = pytest.mark.cpu
+
 START = """
 import datetime, os, signal, sys, threading, time
 import torch.distributed as dist

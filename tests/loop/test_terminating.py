@@ -16,6 +16,8 @@ from evtrain.loop import interrupts
 from evtrain_plugins import EMA, Checkpoint, EarlyStop
 from tests.helpers import Net, assert_same, dataset, loader, quiet, record
 
+pytestmark = pytest.mark.cpu
+
 HOUR = 3600
 
 
