@@ -12,9 +12,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".offline"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WITH_DEPENDENCIES = [
-    "blinker",
-    "cloudpickle",
+    *(each for each in PROJECT["dependencies"] if not each.startswith("torch")),
     "hjson",
     "hypothesis",
     "msgpack",
@@ -23,8 +23,6 @@ WITH_DEPENDENCIES = [
     "pydantic",
     "pytest",
     "pytest-xdist",
-    "rich",
-    "safetensors",
     "einops",
     "lightning-utilities",
     "transformers>=5",
@@ -49,12 +47,11 @@ def fetch() -> None:
 
 def write_entry_points() -> None:
     """Packs and exporters are found by entry point, which an install would write."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    info = FOLDER / f"evtrain-{project['version']}.dist-info"
+    info = FOLDER / f"evtrain-{PROJECT['version']}.dist-info"
     info.mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_text(f"Name: evtrain\nVersion: {project['version']}\n")
+    (info / "METADATA").write_text(f"Name: evtrain\nVersion: {PROJECT['version']}\n")
     lines = []
-    for group, entries in project["entry-points"].items():
+    for group, entries in PROJECT["entry-points"].items():
         lines += [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
     (info / "entry_points.txt").write_text("\n".join([*lines, ""]))
 
