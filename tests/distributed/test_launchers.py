@@ -8,6 +8,8 @@ import pytest
 from evtrain import ConfigError
 from evtrain.distributed.launchers import adopt_launcher
 
+pytestmark = pytest.mark.cpu
+
 NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 BATCH = {
     "SLURM_JOB_ID": "41",

@@ -12,7 +12,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.cpu, pytest.mark.soak]
 HERE = Path(__file__).parent
 WHO = "import evtrain; w = evtrain.world(); print(f'<{w.rank} {w.local_rank} {w.reduce(1)}>')"
 PYTHON = [sys.executable, "-c", WHO]

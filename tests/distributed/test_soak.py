@@ -12,7 +12,7 @@ from tests import s3
 from tests.distributed.troubled_job import FATAL, TIMEOUT, faults
 from tests.helpers import ROOT, command
 
-pytestmark = pytest.mark.soak
+pytestmark = [pytest.mark.cpu, pytest.mark.soak]
 
 
 def run_job(run, notes, seed, count):

@@ -24,6 +24,8 @@ from evtrain_plugins.loggers import delivery
 from tests.helpers import line_trainer, rows, run_python
 from tests.plugins.test_loggers import DATA, LOSSES, curve, make, offline  # noqa: F401
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
