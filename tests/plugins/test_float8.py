@@ -12,7 +12,7 @@ from tests.helpers import assert_same, loader, mse, plain_loop, quiet, sgd, weig
 from tests.sharding.backends import each_on_ranks, under
 
 float8 = pytest.importorskip("torchao.float8")
-pytestmark = [pytest.mark.cpu, ]
+pytestmark = [
     pytest.mark.device,
     pytest.mark.skipif(
         torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
