@@ -14,7 +14,7 @@ from evtrain.parallel.gathered import DATA, Watched, may_be_edited
 from evtrain.parallel.gathering import GatheringLayout, gather_pieces
 from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
-from evtrain.parallel.narrowing import Narrowing
+from evtrain.parallel.narrowing import Narrowing, round_again_in_backward
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
 from evtrain.parallel.placement import place, reset_module
 from evtrain.parallel.sharded import Objective, ShardedLayout
@@ -48,6 +48,7 @@ __all__ = [
     "require_divisible",
     "require_runnable",
     "reset_module",
+    "round_again_in_backward",
     "take_over",
 ]
 

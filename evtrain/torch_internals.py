@@ -316,6 +316,13 @@ def is_compilers_own(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch._functorch.")
 
 
+def may_hook_saved_tensors() -> bool:
+    """New hooks would displace those of checkpointing or offloading, and torch.func allows none."""
+    autograd: Any = torch._C._autograd
+    is_allowed = autograd._saved_tensors_hooks_is_enabled()
+    return bool(is_allowed and autograd._top_saved_tensors_default_hooks(False) is None)
+
+
 def has_forward_pre_hooks(module: nn.Module) -> bool:
     """Such a hook may use or change the module's weights."""
     return bool(module._forward_pre_hooks)

@@ -1,13 +1,19 @@
-"""Which parameters may be gathered in 16 bits, because autocast would round them anyway."""
+"""The weights that autocast rounds: gathering them in 16 bits, or else keeping no copy of them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from evtrain.torch_internals import has_forward_pre_hooks, own_parameters
+from evtrain.torch_internals import (
+    has_forward_pre_hooks,
+    may_hook_saved_tensors,
+    own_parameters,
+    version,
+)
 
 # Each hands its weights straight to a product. A subclass with its own `forward` may not.
 _PRODUCTS = {
@@ -28,6 +34,60 @@ def _is_product(module: nn.Module) -> bool:
 
 def _own(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     return module.named_parameters(recurse=False, remove_duplicate=False)
+
+
+@contextmanager
+def _swapped(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+    before = {(module, key): own_parameters(module)[key] for module, key in tensors}
+    try:
+        for (module, key), tensor in tensors.items():
+            own_parameters(module)[key] = tensor
+        yield
+    finally:
+        for (module, key), tensor in before.items():
+            own_parameters(module)[key] = tensor
+
+
+def round_again_in_backward(model: nn.Module, but: tuple[type, ...] = ()) -> None:
+    """For a backend that gathers float32. Autograd would keep autocast's copy of every weight."""
+    for layer in model.modules():
+        if _is_product(layer) and hasattr(layer, "weight") and not isinstance(layer, but):
+            layer.forward = _keeping_no_copy(layer, layer.forward)
+
+
+def _keeping_no_copy(layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def rounding(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        whole, device = layer.weight, layer.weight.device.type
+        is_rounded = whole.dtype == torch.float32 and torch.is_autocast_enabled(device)
+        if not is_rounded or not whole.is_contiguous() or not may_hook_saved_tensors():
+            return forward(*args, **kwargs)
+        rounded = whole.to(dtype := torch.get_autocast_dtype(device))
+        address = rounded.data_ptr()
+
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            if tensor.layout == torch.strided and tensor.data_ptr() == address:
+                view = tensor.shape, tensor.stride()
+                return lambda: whole.detach().to(dtype).as_strided(*view)
+            return partial(_unchanged, tensor.detach(), version(tensor))
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+        with _swapped({(layer, "weight"): rounded}), hooks:
+            return forward(*args, **kwargs)
+
+    return rounding
+
+
+def _unchanged(tensor: Tensor, saved_version: int) -> Tensor:
+    """Autograd leaves this check out for a tensor that a hook has packed."""
+    if version(tensor) != saved_version:
+        raise RuntimeError(
+            "A layer's input was modified by an inplace operation, and its backward pass needs it. "
+            "Change a clone() of it."
+        )
+    return tensor
 
 
 class Narrowing:
@@ -75,15 +135,10 @@ class Narrowing:
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def widened(*args: Any, **kwargs: Any) -> Any:
-            narrow = {slot: getattr(*slot) for slot in slots}
-            try:
-                for (module, key), whole in narrow.items():
-                    own_parameters(module)[key] = whole.float()
-                    self._needs_digits(slots[module, key])
+            for name in slots.values():
+                self._needs_digits(name)
+            with _swapped({slot: getattr(*slot).float() for slot in slots}):
                 return forward(*args, **kwargs)
-            finally:
-                for (module, key), whole in narrow.items():
-                    own_parameters(module)[key] = whole
 
         @wraps(forward)
         def checked(*args: Any, **kwargs: Any) -> Any:

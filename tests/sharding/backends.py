@@ -40,8 +40,10 @@ def _marks(name):
     return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
 
 
-def each(names):
-    return pytest.mark.parametrize("backend", [pytest.param(n, marks=_marks(n)) for n in names])
+def each(names, soak=()):
+    """Those in `soak` tell less, and run only with the long tests."""
+    cases = [pytest.param(n, marks=[_marks(n), *[pytest.mark.soak] * (n in soak)]) for n in names]
+    return pytest.mark.parametrize("backend", cases)
 
 
 # Two ranks reach more of a backend's code, so these can wait.

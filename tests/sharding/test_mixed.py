@@ -1,5 +1,7 @@
 """Under mixed precision FSDP gathers in 16 bits, and still gives the plain loop's result."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,8 @@ from evtrain_plugins import FSDP, ActivationCheckpointing, Compile, Precision, T
 from tests.helpers import Block, Net, assert_same, loader, mse, quiet
 from tests.sharding.backends import each, under
 from tests.sharding.test_forward_edits import halve, sgd
-from tests.sharding.test_memory import LAYER, WIDTH, Memory, deep
+from tests.sharding.test_layers import penalised
+from tests.sharding.test_memory import Memory
 from tests.sharding.test_uneven import build, generate, prompts
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.device]
@@ -216,18 +219,41 @@ def test_generate_between_the_trainers_calls_runs_in_float32():
     assert [dtype.itemsize for dtype in dtypes] == [2, 4, 4] * 2
 
 
-@each(["fsdp", "zero3"])
-def test_no_16_bit_copy_of_the_model_outlives_the_forward_pass(backend):
+@each(["fsdp", "zero3", "fairscale-fsdp"])
+@pytest.mark.parametrize(
+    "kind", [nn.Linear, partial(nn.Conv1d, kernel_size=1)], ids=["linear", "conv"]
+)
+def test_no_16_bit_copy_of_the_model_outlives_the_forward_pass(backend, kind):
     def loss(model, x):
         with Memory() as memory:
             value = model(x).square().mean()
-        made = (
-            s for s in memory.storages if s.nbytes() == LAYER // 2 and s.data_ptr() not in shards
-        )
-        copies.append(len(list(made)))
+        made = [s for s in memory.storages if s.data_ptr() not in shards]
+        copies.append(sum(storage.nbytes() == 64 * 64 * 2 for storage in made))
         return value
 
-    copies, trainer = [], mixed(backend, deep(8), loss)
-    shards = {s.weight.data_ptr() for s in trainer.layout.shards().values()}
-    trainer.train_step([torch.ones(1, WIDTH)])
-    assert copies[0] <= 1
+    def train(backend):
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(kind(64, 64, bias=False), nn.Tanh()) for _ in range(4))
+        trainers.insert(0, mixed(backend, nn.Sequential(*blocks), loss))
+        # On two ranks, a float32 shard has the size of a 16-bit copy.
+        shards.update(s.weight.data_ptr() for s in trainers[0].layout.shards().values())
+        trainers[0].train_step([torch.ones((3, 64) if kind is nn.Linear else (64, 3))])
+
+    copies, trainers, shards = [], [], set()
+    train(backend)
+    train("ddp")
+    assert copies[0] <= (backend == "fsdp")  # it still has its last gather's buffer
+    assert copies[1] >= 3
+    assert_same(*trainers)
+
+
+@each(["fsdp", "fairscale-fsdp"])
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_gradient_penalty_or_recomputation(backend, recomputed):
+    def train(backend):
+        loss, packs = (mse, [ActivationCheckpointing()]) if recomputed else (penalised, [])
+        (trainer := mixed(backend, None, loss, packs)).fit(loader(18))
+        return trainer
+
+    # A weight that is used twice has its gradients added up in 16 bits, or in float32.
+    assert_same(train(backend), train("ddp"), 5e-4)

@@ -52,7 +52,7 @@ def assert_dpo_as_a_plain_loop(backend, kind, losses, packs):
 
 
 @two_ranks
-@each(GATHERING)
+@each(GATHERING, soak=["zero3"])
 def test_dpo_with_a_sharded_reference(backend, tmp_path):
     sharded, whole = build("llama"), build("llama").to(evtrain.world().device)
     losses = [dpo(lambda margin, _, batch, r=r: margin(r, batch)) for r in (sharded, whole)]
@@ -70,7 +70,7 @@ def test_dpo_with_a_sharded_reference(backend, tmp_path):
 
 
 @two_ranks
-@each(["fsdp", "zero3"])
+@each(["fsdp", "zero3"], soak=["fsdp"])
 def test_dpo_with_the_adapter_turned_off_as_the_reference(backend):
     def without_adapter(margin, model, batch):
         with model.disable_adapter():
@@ -80,7 +80,7 @@ def test_dpo_with_the_adapter_turned_off_as_the_reference(backend):
 
 
 @two_ranks
-@each(["ddp", "fsdp", "zero3"])
+@each(["ddp", "fsdp", "zero3"], soak=["zero3"])
 def test_a_teacher_on_the_meta_device_is_loaded_block_by_block(backend, tmp_path):
     def loss(teacher):
         return lambda model, batch: model(batch[0]).mean() * teacher(torch.ones(384)).sum()
@@ -101,7 +101,7 @@ def test_a_teacher_on_the_meta_device_is_loaded_block_by_block(backend, tmp_path
 
 
 @two_ranks
-@each(["fsdp", "zero3"])
+@each(["fsdp", "zero3"], soak=["fsdp"])
 def test_any_use_of_a_sharded_teacher(backend):
     def judged_by(teacher):
         def loss(model, batch):

@@ -57,14 +57,14 @@ def own_block(model, batch):
     return mse(model, batch) * scale
 
 
-LOSSES = [
-    rollout_in_inference_mode,
-    rollout_on_one_rank,
-    rollout_last,
-    rollout_between,
-    rollout_then_collective,
-    own_block,
-]
+LOSSES = {
+    rollout_in_inference_mode: "fsdp",
+    rollout_on_one_rank: "zero3",
+    rollout_last: "fairscale-fsdp",
+    rollout_between: "fsdp",
+    rollout_then_collective: "fairscale-fsdp",
+    own_block: "zero3",
+}
 
 
 def assert_trains_as_ddp(sharded, loss):
@@ -75,13 +75,26 @@ def assert_trains_as_ddp(sharded, loss):
     assert sharded.evaluate(loader(9)) == pytest.approx(whole.evaluate(loader(9)), abs=1e-6)
 
 
-@each(GATHERING)
-@pytest.mark.parametrize("loss", LOSSES)
+def quick_and_soak(quick):
+    """Each case under its one backend, and under the others with the long tests."""
+    return [
+        pytest.param(backend, case, marks=[] if quick[case] == backend else [pytest.mark.soak])
+        for backend in GATHERING
+        for case in quick
+    ]
+
+
+def require_library(backend):
+    pytest.importorskip({"zero3": "deepspeed", "fsdp": "torch"}.get(backend, "fairscale"))
+
+
+@pytest.mark.parametrize(("backend", "loss"), quick_and_soak(LOSSES))
 def test_a_loop_of_another_length_on_each_rank(backend, loss):
+    require_library(backend)
     assert_trains_as_ddp(under(backend, loss=loss, optimizer=sgd), loss)
 
 
-@each([*GATHERING, "fsdp-offload", "zero3-offload"])
+@each([*GATHERING, "fsdp-offload", "zero3-offload"], soak=["fsdp", "zero3-offload"])
 def test_with_recomputation_and_offloading(backend):
     packs = [ActivationCheckpointing()]
     assert_trains_as_ddp(under(backend, None, rollout_between, sgd, packs), rollout_between)
@@ -148,19 +161,12 @@ def generate(model, batch, **options):
     return model.generate(**{name: batch["x"]}, max_new_tokens=batch["length"], **options)
 
 
-QUICK = {"llama": "fairscale-fsdp", "t5": "zero3", "whisper": "fsdp", "lora": "zero3"}
+QUICK = {"llama": "fairscale-fsdp", "t5": "zero3", "whisper": "fsdp", "lora": None}
 
 
-@pytest.mark.parametrize(
-    ("backend", "kind"),
-    [
-        pytest.param(backend, kind, marks=[] if QUICK[kind] == backend else [pytest.mark.soak])
-        for backend in GATHERING
-        for kind in QUICK
-    ],
-)
+@pytest.mark.parametrize(("backend", "kind"), quick_and_soak(QUICK))
 def test_generate_in_predict_and_in_the_loss(backend, kind):
-    pytest.importorskip({"zero3": "deepspeed", "fsdp": "torch"}.get(backend, "fairscale"))
+    require_library(backend)
 
     def loss(model, batch):
         ids = generate(model, batch).clone()
@@ -181,7 +187,7 @@ def test_generate_in_predict_and_in_the_loss(backend, kind):
     assert sharded.predict(data, in_three_ways) == whole.predict(data, in_three_ways)
 
 
-@each(GATHERING)
+@each(GATHERING, soak=["fairscale-fsdp"])
 def test_generate_outside_the_trainer_and_before_a_collective_of_torch(backend):
     def total_length(model, batch):
         length = torch.tensor(generate(model, batch).numel(), device=batch["x"].device)

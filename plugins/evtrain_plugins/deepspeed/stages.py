@@ -12,7 +12,14 @@ from torch import Tensor
 
 from evtrain import ConfigError, Layout, Trainer
 from evtrain.concerns import Dtypes
-from evtrain.sharding import GatheringLayout, Shard, find_blocks, place, take_over
+from evtrain.sharding import (
+    GatheringLayout,
+    Shard,
+    find_blocks,
+    place,
+    round_again_in_backward,
+    take_over,
+)
 from evtrain_plugins.deepspeed.config import Config
 from evtrain_plugins.deepspeed.engine import EngineLayout
 from evtrain_plugins.deepspeed.large import LargeParameters
@@ -125,6 +132,10 @@ class PartitionedParameters(EngineLayout, GatheringLayout):
     def place_model(self, trainer: Trainer, deepspeed: Any) -> None:
         if self._config["zero_optimization"].get("memory_efficient_linear", True):
             self._linear = zero3_linear_wrap
+        if self._dtypes.autocast:
+            # The engine's own linear function saves the parameter, not a copy.
+            spared = (torch.nn.Linear,) if self._linear is zero3_linear_wrap else ()
+            round_again_in_backward(self.model, but=spared)
         early = [p for p in self.model.parameters() if hasattr(p, "ds_tensor")]
         if any(p.ds_tensor.dtype != p.dtype for p in early):
             raise ConfigError(

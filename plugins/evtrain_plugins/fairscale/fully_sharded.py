@@ -12,6 +12,7 @@ from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
 from torch import nn
 
 from evtrain import ConfigError, Trainer
+from evtrain.concerns import Dtypes
 from evtrain.sharding import (
     GatheringLayout,
     Objective,
@@ -19,6 +20,7 @@ from evtrain.sharding import (
     Shard,
     find_blocks,
     place,
+    round_again_in_backward,
     take_over,
 )
 
@@ -43,6 +45,8 @@ class FullyShardedLayout(GatheringLayout):
         self._dtype = self.parameters[self.names[0]].dtype
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
+        if (trainer.declared(Dtypes) or Dtypes()).autocast:
+            round_again_in_backward(self.model)
         self._units: list[Any] = []
         self._gathered = False
         self._sums: dict[str, torch.Tensor] = {}
