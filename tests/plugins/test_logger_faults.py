@@ -31,7 +31,7 @@ pytestmark = pytest.mark.cpu
 def short_pauses(monkeypatch):
     monkeypatch.setattr(delivery, "FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(delivery, "LONGEST_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr("evtrain_plugins.loggers.base._MOMENT_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "MOMENT_SECONDS", 0.2)
 
 
 @pytest.fixture
@@ -199,6 +199,14 @@ def test_the_queue_is_bounded(monkeypatch, caplog):
     assert (logger.losses(), said(caplog, "has 3 rows waiting, and loses")) == (LOSSES[:3], 1)
 
 
+def test_a_slow_log_with_a_full_queue_loses_nothing(monkeypatch):
+    monkeypatch.setattr(delivery, "MOST_WAITING", 2)
+    monkeypatch.setattr(delivery, "MOMENT_SECONDS", 30)
+    monkeypatch.setattr(Own, "reach", lambda self, where: time.sleep(0.01))
+    line_trainer(packs=[logger := Own()]).fit(DATA)
+    assert logger.losses() == LOSSES
+
+
 @contextmanager
 def files_no_larger_than(size):
     """As on a full disk, a write stops in the middle."""
@@ -324,6 +332,7 @@ def test_an_mlflow_server_that_goes_and_comes_back(fault, server, tmp_path, monk
     assert curve(logger) == LOSSES
 
 
+@pytest.mark.soak
 def test_mlflow_is_down_across_a_kill_and_the_restart(server, tmp_path, monkeypatch):
     folder, uri = server
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")

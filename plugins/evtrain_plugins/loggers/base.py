@@ -22,8 +22,6 @@ logger = logging.getLogger("evtrain")
 EVERY = 10
 _FLOPS, _BACKLOG = "evtrain/flops", "evtrain/backlog"
 AXES = ("step", "epoch", "time")
-# What a log that works is given to take its last rows, so that a checkpoint need not keep them.
-_MOMENT_SECONDS = 1.0
 
 
 class Logger(Log, Pack):
@@ -100,7 +98,7 @@ class Logger(Log, Pack):
         self.__release()
         self._vitals.flops.per_entry = dict(state.get(_FLOPS, {}))
         if place := {key: value for key, value in state.items() if key not in (_FLOPS, _BACKLOG)}:
-            self._delivery.wait(self._delivery.put(Adopt(place)), _MOMENT_SECONDS)
+            self._delivery.wait(self._delivery.put(Adopt(place)), delivery.MOMENT_SECONDS)
         backlog = json.loads(state.get(_BACKLOG, "null"))
         # After a rollback, this logger's own rows are on their way already.
         if backlog and backlog["by"] != self.__token:
@@ -161,12 +159,12 @@ class Logger(Log, Pack):
         row = Row(event.step, event.epoch, time.time(), values)
         write = self._delivery.put(Write(row, len(metrics)))
         if self._is_local and not self._in_fit:
-            self._delivery.wait(write, _MOMENT_SECONDS)
+            self._delivery.wait(write, delivery.MOMENT_SECONDS)
 
     @on("on_save")
     def keep_pace_with_checkpoint(self, event: Event) -> None:
-        if self._is_open and not self._delivery.is_behind(_MOMENT_SECONDS):
-            self._delivery.wait(self._delivery.put(Sync()), _MOMENT_SECONDS)
+        if self._is_open and not self._delivery.is_behind(delivery.MOMENT_SECONDS):
+            self._delivery.wait(self._delivery.put(Sync()), delivery.MOMENT_SECONDS)
 
     def finish(self, event: Event) -> None:
         """The `on_fit_end` listener."""
@@ -178,7 +176,7 @@ class Logger(Log, Pack):
         # The error is shown first. The rest of the wait comes at the end of the process.
         self._in_fit = False
         if release := self.__release(failed=True):
-            self._delivery.wait(release, _MOMENT_SECONDS)
+            self._delivery.wait(release, delivery.MOMENT_SECONDS)
 
     def _labelled(self, values: dict[str, float]) -> dict[str, float]:
         return {self.label(f"metric/{k}" if k in AXES else k): v for k, v in values.items()}

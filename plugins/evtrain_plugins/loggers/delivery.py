@@ -16,6 +16,8 @@ logger = logging.getLogger("evtrain")
 MOST_WAITING = 10_000
 # The longest that anything waits for a logger. A call that takes longer has stalled.
 PATIENCE_SECONDS = 30.0
+# What a log that works is given to take a row, before the trainer goes on without it.
+MOMENT_SECONDS = 1.0
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 30.0
 # A log that comes and goes is not reported each time.
 _QUIET_SECONDS = 600
@@ -82,6 +84,7 @@ class Delivery:
         self._changed = threading.Condition()
         self._tasks: deque[Task] = deque()
         self._running = self._failing = self._reported = self._dropping = False
+        self._last_unfinished: Task | None = None
         self._call_began: float | None = None
         self._next_try = self._quiet_until = 0.0
 
@@ -99,7 +102,7 @@ class Delivery:
         with self._changed:
             if self.is_behind(PATIENCE_SECONDS):
                 self._report(f"has not answered for {PATIENCE_SECONDS:.0f} s")
-            if isinstance(task, Write) and len(self._tasks) >= MOST_WAITING:
+            if isinstance(task, Write) and not self._has_room():
                 if not self._dropping:
                     self._say(f"has {MOST_WAITING:,} rows waiting, and loses those that follow.")
                 self._dropping = task.done = True
@@ -128,12 +131,21 @@ class Delivery:
             self._changed.wait_for(
                 lambda: not self._tasks or (not insist and self.is_behind(seconds)), seconds
             )
-        if tasks := self.waiting():
+        if (tasks := self.waiting()) and tasks[-1] is not self._last_unfinished:
+            self._last_unfinished = tasks[-1]
             rows = sum(isinstance(task, Write) for task in tasks)
             self._say(
                 f"has not finished, and has {rows:,} rows waiting. It tries until the process "
                 "ends. A run that resumes from a checkpoint sends the rows that were waiting then."
             )
+
+    def _has_room(self) -> bool:
+        """A log that works, but more slowly than the steps come, sets their pace."""
+        self._changed.wait_for(
+            lambda: len(self._tasks) < MOST_WAITING or self.is_behind(MOMENT_SECONDS),
+            MOMENT_SECONDS,
+        )
+        return len(self._tasks) < MOST_WAITING
 
     def _serve(self) -> None:
         """One thread lasts from `open` to `release`, since a connection may belong to it."""
