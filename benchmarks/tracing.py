@@ -14,19 +14,28 @@ from pathlib import Path
 import torch
 
 import evtrain
-from benchmarks.overhead import WORKLOADS, build, loss
 from benchmarks.timing import interleaved, report
+from benchmarks.workloads import classify, mlp
 from evtrain import Trace
 from evtrain.cli import main
 from evtrain_plugins import ClipNorm
 
 LISTENERS, EMITS = 10, 2000
+# The layers' widths, the batch size, and the steps in a round.
+WORKLOADS = {
+    "Linear(8, 2), batch 4": ([8, 2], 4, 300),
+    "MLP 784-256-256-10, batch 64": ([784, 256, 256, 10], 64, 60),
+    "MLP of 40 layers of width 32, batch 16": ([32] * 41, 16, 40),
+}
 
 
 def trainer(widths, *packs):
-    model, optimizer = build(widths)
+    model = mlp(*widths)
+    optimizer = torch.optim.AdamW(model.parameters())
     packs = [ClipNorm(1.0), *packs]
-    return evtrain.Trainer(model, loss, optimizer, packs=packs, without="progress", device="cpu")
+    return evtrain.Trainer(
+        model, classify, optimizer, packs=packs, without="progress", device="cpu"
+    )
 
 
 def batches_for(widths, batch_size, steps):

@@ -30,6 +30,7 @@ class Event(BaseEvent):
 
     @property
     def count(self) -> int:
+        """The number of the step that this event is part of or follows, from 1, as logs show it."""
         return self.step + 1
 
     def where(self) -> str:
@@ -256,6 +257,15 @@ class NormEvent(Event):
 
     norm_type: float
     norm: Tensor | None = None
+
+
+class EvalMetrics(dict[str, float]):
+    """Metrics by their own names. The names that logs give them, with "val/", work too."""
+
+    def __missing__(self, name: str) -> float:
+        if not name.startswith("val/"):
+            raise KeyError(name)
+        return self[name.removeprefix("val/")]
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

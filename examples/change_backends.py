@@ -32,7 +32,7 @@ def train(folder, steps, *packs, die_at=None):
         next_byte_loss,
         torch.optim.AdamW(model.parameters(), 2e-3),
         packs=[*packs, ClipNorm(1.0), Checkpoint(folder, every=SAVE_EVERY)],
-        accumulate=WINDOW // evtrain.world().size,  # the same window on one rank or two
+        window=WINDOW,  # the same window on one rank or two
     )
     if die_at:
         trainer.on("post_step", lambda event: os.kill(os.getpid(), signal.SIGKILL), once=die_at)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.data.holding import may_refill, snapshot
-from evtrain.errors import ConfigError
+from evtrain.errors import ConfigError, require_count
 from evtrain.loop.metrics import describe
 from evtrain.parallel.drift import renormalises
 
@@ -23,6 +23,23 @@ def check_model(model: object) -> None:
             f"The model is wrapped in {type(model).__name__}. Pass `model.module`: packs do the "
             "wrapping."
         )
+
+
+def check_window(accumulate: int, window: int | None) -> None:
+    require_count("accumulate", accumulate)
+    if window is not None:
+        require_count("window", window)
+        if accumulate != 1:
+            raise ConfigError("accumulate counts each rank's batches, and window all. Give one.")
+
+
+def per_rank_count(window: int, ranks: int) -> int:
+    if window % ranks:
+        raise ConfigError(
+            f"window={window} cannot be divided among {ranks} data-parallel ranks. Give a multiple "
+            f"of {ranks}, or use another number of ranks."
+        )
+    return window // ranks
 
 
 def check_shardable(model: nn.Module) -> None:

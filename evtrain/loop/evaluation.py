@@ -15,7 +15,7 @@ from evtrain.bus.plan import Plan
 from evtrain.data.feed import Feed
 from evtrain.data.transfer import Transfer, to_device
 from evtrain.errors import ConfigError
-from evtrain.events import BatchEvent, EvalEvent, LossFunction
+from evtrain.events import BatchEvent, EvalEvent, EvalMetrics, LossFunction
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.feeding import fetch, new_feed
 from evtrain.loop.interrupts import Abandoned, Interrupts
@@ -81,7 +81,7 @@ class Evaluation:
             given = weights.weigher.given if weight is None else weight
             weights = MetricWeights(Weigher(given), is_loss=False)
         work = _Pass(feed, fn, predicting=False, weights=weights, validating=validating)
-        metrics = self._run(work).metrics
+        metrics = dict(self._run(work).metrics)
         published = work.logged_at_the_end | {f"val/{name}": v for name, v in metrics.items()}
         self._reporter.publish(published, of_fit=validating)
         return metrics, published
@@ -119,7 +119,7 @@ class Evaluation:
             **event_fields(trainer),
             predicting=work.predicting,
             validating=work.validating,
-            metrics={},
+            metrics=EvalMetrics(),
         )
         self._passes.append(work)
         try:

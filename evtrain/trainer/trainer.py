@@ -16,10 +16,17 @@ from evtrain.concerns import ModelParallel, Resumable, Sharding
 from evtrain.data.transfer import Transfer
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.world import world
-from evtrain.errors import ConfigError, Terminated, check_function, printable, require_count
+from evtrain.errors import ConfigError, Terminated, check_function, printable
 from evtrain.events import LossFunction
 from evtrain.loop.changes import Changes
-from evtrain.loop.checks import check_model, check_optimizers, check_shardable, require_optimizers
+from evtrain.loop.checks import (
+    check_model,
+    check_optimizers,
+    check_shardable,
+    check_window,
+    per_rank_count,
+    require_optimizers,
+)
 from evtrain.loop.evaluation import Evaluation, plain_call
 from evtrain.loop.exporting import export
 from evtrain.loop.feeding import TrainingData, read_batches
@@ -58,7 +65,9 @@ class Trainer(Verbs):
             `scheduler(optimizer, steps)` is called when `fit` knows the number of updates.
         packs: Packs, their names, and functions or modules with marked handlers.
         without: Names from `DEFAULT_PACKS` to leave out.
-        accumulate: Micro-batches in a window, on each rank.
+        accumulate: Micro-batches in a window, on each rank. By default one.
+        window: In place of `accumulate`, the micro-batches in a window over all ranks, so that the
+            same script trains alike on any number of them.
         weight: What the loss is a mean over: "rows", "tokens", or as many items as `weight(batch)`
             gives. By default the first steps show it.
         device: By default this rank's accelerator, else the CPU.
@@ -74,12 +83,14 @@ class Trainer(Verbs):
         packs: Any = (),
         without: str | Iterable[str] = (),
         accumulate: int = 1,
+        window: int | None = None,
         weight: Weight = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(Bus(signals.ALL))
         check_model(model)
-        require_count("accumulate", accumulate)
+        check_window(accumulate, window)
+        self._window = window
         self.phases = form_phases(loss, optimizer)
         self.model, self.loss, self.accumulate = model, all_losses(self.phases), accumulate
         self._weigher = weigher = Weigher(weight)
@@ -343,6 +354,8 @@ class Trainer(Verbs):
                 self.declarations[kind] = declaration
         if (divided := self.declared(ModelParallel)) is not None:
             self.mesh = Mesh(self.world, divided.size)
+        if self._window is not None:
+            self.accumulate = per_rank_count(self._window, self.mesh.data_size)
         self.packs += packs
         for pack in packs:
             for handler, (verb, point, options) in pack.handlers():

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from evtrain_plugins.summary import Summary as Summary
     from evtrain_plugins.summary import summarize as summarize
     from evtrain_plugins.teacher import Teacher as Teacher
+    from evtrain_plugins.tracing import Trace as Trace
 
 _MODULES = {
     "ActivationCheckpointing": "recompute",
@@ -77,6 +78,7 @@ _MODULES = {
     "TensorBoard": "loggers",
     "TimeLimit": "stopping",
     "TorchMetrics": "scores",
+    "Trace": "tracing",
     "WandB": "loggers",
 }
 __all__ = list(_MODULES)

@@ -277,3 +277,21 @@ def test_a_handler_may_evaluate_but_not_fit():
     with pytest.raises(ConfigError, match="already training"):
         trainer.fit([rows(1)])
     assert losses == [0, -1]
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_window_is_the_same_on_any_number_of_ranks(world_size):
+    (trainer := quiet(Net(), window=4)).fit(loader())
+    assert_same(trainer, plain_loop(Net(), loader(), window=4))
+    with pytest.raises(ConfigError, match="Give one" if world_size == 1 else "a multiple of 2"):
+        quiet(Net(), window=3, accumulate=3 - world_size)
+
+
+def test_a_step_has_one_number_and_a_metric_one_name_at_every_signal():
+    trainer = quiet(Net())
+    signals = ("pre_step", "post_step", "on_metrics", "between_steps")
+    counts = [record(trainer, name, lambda event: event.count) for name in signals]
+    losses = record(trainer, "on_eval_end", lambda event: event.metrics["val/loss"])
+    history = trainer.fit(loader(6), loader(6))
+    assert [sorted(set(each)) for each in counts] == [history.steps["loss"]] * 4
+    assert losses == history["val/loss"]
