@@ -33,6 +33,10 @@ bench: .venv/benchmarks
 bench-all: bench
 	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.peers mlp
 	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.sharding
+	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.mixed_memory
+	$(BIN)/python -m benchmarks.finetuning
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.width
 

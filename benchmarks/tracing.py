@@ -23,8 +23,8 @@ from evtrain_plugins import ClipNorm
 LISTENERS, EMITS = 10, 2000
 # The layers' widths, the batch size, and the steps in a round.
 WORKLOADS = {
-    "Linear(8, 2), batch 4": ([8, 2], 4, 300),
-    "MLP 784-256-256-10, batch 64": ([784, 256, 256, 10], 64, 60),
+    "Linear(8, 2), batch 4": ([8, 2], 4, 500),
+    "MLP 784-256-256-10, batch 64": ([784, 256, 256, 10], 64, 100),
     "MLP of 40 layers of width 32, batch 16": ([32] * 41, 16, 40),
 }
 
