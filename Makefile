@@ -4,7 +4,7 @@ BIN := .venv/bin
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TWO_RANKS := --nproc-per-node 2 --master-addr 127.0.0.1
 
-.PHONY: demo test test-newest test-oldest soak lint bench bench-all gpu-check offline-deps
+.PHONY: demo test test-newest test-oldest soak lint docs bench bench-all gpu-check offline-deps
 
 demo: .venv/runtime
 	$(BIN)/evtrain demo $(ARGS)
@@ -26,6 +26,9 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: .venv/documentation
+	$(BIN)/mkdocs build
 
 bench: .venv/benchmarks
 	$(BIN)/python -m benchmarks.peers $(ARGS)
@@ -55,6 +58,10 @@ offline-deps: .venv/development
 
 .venv/development: .venv/runtime
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv/documentation: .venv/runtime
+	$(BIN)/pip install -q -c constraints.txt -e ".[docs]"
 	touch $@
 
 .venv/benchmarks: .venv/development

@@ -3,6 +3,7 @@
 import inspect
 import re
 import tomllib
+from xml.etree import ElementTree
 
 import pytest
 
@@ -34,6 +35,10 @@ def run_page(page, folder):
         names |= {"guard": guard, "Trace": evtrain.Trace, "Trainer": evtrain.Trainer}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        for text, name in re.findall(
+            r"^```yaml\n(# (\S+)\n.*?)^```", page.read_text(), re.M | re.S
+        ):
+            (folder / name).write_text(text)
         exec(compile(code_of(page), str(page), "exec"), names)
 
 
@@ -56,6 +61,21 @@ def test_every_signal_and_stage_is_listed_in_order_with_its_event():
         r"^\| `(\S+)` \| `(\w+Event)` \|", (ROOT / "docs/signals.md").read_text(), re.M
     )
     assert rows == [(str(point), point.event.__name__) for point in signals.ALL]
+
+
+def test_the_picture_shows_every_point_of_a_step_in_order():
+    labels = ElementTree.parse(ROOT / "docs/step.svg").iterfind(".//{*}text[@class='point']")
+    # on_skip stands beside post_optimizer_step, and to its left.
+    drawn = sorted(labels, key=lambda label: (int(label.get("y")), -int(label.get("x"))))
+    points = signals.ALL[
+        signals.ALL.index(signals.fetch) : signals.ALL.index(signals.post_step) + 1
+    ]
+    assert [label.text for label in drawn] == [str(point).rstrip("*") for point in points]
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
 
 
 def test_every_packs_name_is_listed():
