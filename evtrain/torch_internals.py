@@ -349,6 +349,19 @@ def use_counter(tensor: Tensor) -> Callable[[], int]:
     return functools.partial(torch._C._storage_Use_Count, tensor.untyped_storage()._cdata)
 
 
+@contextmanager
+def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """`torch.autograd.grad` runs a parameter's hooks, which only the real gradient should meet."""
+    tables = [(hooks, dict(hooks)) for p in parameters if (hooks := p._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in tables:
+            hooks.update(before)
+
+
 def global_module_hooks() -> list[dict[Any, Any]]:
     tables = vars(nn.modules.module).items()
     return [

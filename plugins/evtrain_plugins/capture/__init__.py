@@ -26,7 +26,7 @@ from evtrain_plugins.capture.update import Updates
 
 logger = logging.getLogger("evtrain")
 pre_replay = Signal("pre_replay", BatchEvent, vetoable=True, depth=5)
-# As many functions keep their graphs. Each `evaluate(data, lambda ...)` brings a new one.
+# As many functions keep their graphs.
 _MOST_FUNCTIONS = 16
 _LOOKED_INTO = "the loop or a pack looks into this pass"
 _NEW_FUNCTION = "a handler gives each pass a new function"
@@ -38,7 +38,7 @@ class Capture(Pack):
     On a CPU it replays torch's operations on fixed memory. What cannot be replayed runs eagerly.
 
     Args:
-        shapes: The most shapes that are recorded. Further ones run eagerly.
+        shapes: The most shapes that are recorded of each function. Further ones run eagerly.
         max_bytes: The most memory that the graphs hold. By default half of the device's.
     """
 
@@ -61,10 +61,10 @@ class Capture(Pack):
         device = trainer.device
         if device.type not in ("cpu", "cuda"):
             raise ConfigError(f"Capture runs on CUDA and on CPUs, not on {device}. Leave it out.")
-        self._trainer = trainer
+        self._trainer, self._kind = trainer, device.type
         self._graphs: Graphs = CpuGraphs(device) if device.type == "cpu" else CudaGraphs(device)
         self._room = self._max_bytes or self._graphs.capacity // 2
-        self._functions: dict[Hashable, Shapes] = {}
+        self._functions: dict[tuple[int, int, bool], Shapes] = {}
         self._buffers: dict[Tensor, Buffer] = {}
         self.updates = Updates(trainer, self._graphs, self._buffers)
         self._replay: Replay | None = None  # the last, whose activations are in the graphs' pool
@@ -134,17 +134,19 @@ class Capture(Pack):
         is_watched = event.eager or in_dispatch_mode()
         if reason := shapes.refusal or (is_watched and _LOOKED_INTO) or shapes.unrest():
             return None, None, reason
-        kind = self._trainer.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        autocast = torch.is_autocast_enabled(self._kind) and torch.get_autocast_dtype(self._kind)
+        modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         try:
-            key = outline(batch, tensors), torch.is_grad_enabled(), autocast
+            key = outline(batch, tensors), modes
             if (recording := shapes.recordings.get(key)) is None:
                 return self._approach(layout, shapes, key, batch, tensors)
         except (Unreplayable, RuntimeError) as error:
             # A failed recording has changed nothing, so an eager pass can take over.
             is_ours, cause = isinstance(error, Unreplayable), str(error).partition("\n")[0]
             shapes.refuse(cause if is_ours else f"recording {shapes.line} failed ({cause})")
-            self._graphs.start_again()
+            if not is_ours:  # CUDA's generator may have a new state, which no old graph draws from
+                for other in self._functions.values():
+                    other.recordings.clear()
             return None, None, shapes.refusal
         if recording.has_missed:
             shapes.start_again(f"handlers keep changing how {shapes.line} is differentiated")
@@ -162,21 +164,17 @@ class Capture(Pack):
             raise Unreplayable(f"{backend} talks to other ranks in the middle of each pass")
         if not (recordings := self._recordings()):
             self._is_full = False
-        if len(recordings) >= self._most_shapes:
+        if len(shapes.recordings) >= self._most_shapes:
             return None, None, f"its limit of shapes={self._most_shapes} is reached"
         if self._is_full:
             return None, None, f"its limit of max_bytes={self._room} is reached"
         if not shapes.is_familiar(key):
-            return (
-                None,
-                None,
-                _NEW_FUNCTION if self._new_functions > 4 * _MOST_FUNCTIONS else WARMING_UP,
-            )
+            is_endless = self._new_functions > 4 * _MOST_FUNCTIONS
+            return None, None, _NEW_FUNCTION if is_endless else WARMING_UP
 
         def make(watched: Watched) -> Recording:
             self._spoil_replay()
             if not recordings:
-                self._graphs.start_again()
                 self._forget_old_buffers(layout)
             return Recording(self._trainer, self._graphs, self._buffers, shapes.fn, batch, watched)
 
@@ -230,13 +228,18 @@ class Capture(Pack):
         key = id(getattr(fn, "__func__", fn)), id(getattr(fn, "__self__", None)), event.training
         if (shapes := self._functions.pop(key, None)) is None:
             shapes, self._new_functions = Shapes(self._trainer, fn), self._new_functions + 1
-            if len(self._functions) >= _MOST_FUNCTIONS:
-                del self._functions[next(iter(self._functions))]
-                self._graphs.start_again()
+            self._make_way_for(shapes, event.training)
         else:
             self._new_functions = 0
         self._functions[key] = shapes  # the latest come last
         return shapes
+
+    def _make_way_for(self, new: Shapes, training: bool) -> None:
+        """Each `evaluate(data, lambda ...)` brings a new function, and the last is of no use."""
+        for key, old in list(self._functions.items()):
+            is_replaced = not (training or key[-1]) and old.line == new.line
+            if is_replaced or len(self._functions) >= _MOST_FUNCTIONS:
+                del self._functions[key]
 
     def _recordings(self) -> list[Recording]:
         return [each for shapes in self._functions.values() for each in shapes.recordings.values()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,11 +21,8 @@ class CpuGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self._bytes = device, 0
         self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self.start_again()
-
-    def start_again(self) -> None:
-        # By size: memory for what does not outlive a replay, which all graphs therefore share.
-        self._pool: dict[int, list[Any]] = defaultdict(list)
+        # Memory for what does not outlive a replay, which all graphs therefore share.
+        self._pool: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def allocated(self) -> int:
         """A number of bytes that rises by what a recording takes."""
@@ -37,14 +35,13 @@ class CpuGraphs:
 
     rehearsing = same_kernels
 
-    def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+    def record(
+        self, work: Callable[[], Any], shares_pool: bool = True
+    ) -> tuple[Any, Callable[[], None]]:
         """What `work` returns, and the function that replays it."""
         tape = Tape(self._device, [], undoable=True)
-        try:
-            with random_state_kept(), tape.watching():
-                result = work()
-        finally:
-            tape.undo()
+        with random_state_kept(), tape.watching():
+            result = work()
         if tape.fault:
             raise Unreplayable(tape.fault)
         return result, partial(_run, list(self._calls(tape)))
@@ -56,7 +53,9 @@ class CpuGraphs:
             b.nbytes for n, b in enumerate(tape.memory) if b.made_at and n not in passing
         )
         last_use = {block: each for each in tape.operations for block in each.blocks}
-        free = defaultdict(list, {size: list(blocks) for size, blocks in self._pool.items()})
+        free = defaultdict(list)
+        for storage in self._pool:
+            free[storage.nbytes()].append(storage)
         for operation in tape.operations:
             for block in operation.blocks & passing:
                 if storages[block] is None:
@@ -69,8 +68,8 @@ class CpuGraphs:
 
     def _allocate(self, size: int) -> Any:
         self._bytes += size
-        self._pool[size].append(torch.UntypedStorage(size, device=self._device))
-        return self._pool[size][-1]
+        self._pool.add(storage := torch.UntypedStorage(size, device=self._device))
+        return storage
 
 
 def _run(calls: list[Callable[[], Any]]) -> None:

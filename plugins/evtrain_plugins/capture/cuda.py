@@ -1,6 +1,8 @@
 """All of Capture's calls to CUDA."""
 
 import contextlib
+import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,16 +12,12 @@ from evtrain.torch_internals import clear_cublas_workspaces
 
 
 class CudaGraphs:
-    """Records on a stream of its own, into one pool of memory that all its graphs share."""
+    """Records on a stream of its own. The graphs of all passes share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
         self.capacity = torch.cuda.get_device_properties(device).total_memory
-        self.start_again()
-
-    def start_again(self) -> None:
-        """A pool cannot be used again once its last graph is gone."""
-        self._pool = torch.cuda.graph_pool_handle()
+        self._in_pool: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def allocated(self) -> int:
         """A number of bytes that rises by what a recording takes."""
@@ -41,9 +39,29 @@ class CudaGraphs:
         finally:
             current.wait_stream(self._stream)
 
-    def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+    def record(
+        self, work: Callable[[], Any], shares_pool: bool = True
+    ) -> tuple[Any, Callable[[], None]]:
         """What `work` returns, and the function that replays it."""
-        graph, stream = torch.cuda.CUDAGraph(), self._stream
+        graph = torch.cuda.CUDAGraph()
+        # A collection could destroy an old graph, which CUDA forbids in a recording.
+        with _no_collection():
+            # A pool cannot be used again once its last graph is gone, or one has failed.
+            if shares_pool and not self._in_pool:
+                self._pool = torch.cuda.graph_pool_handle()
+            try:
+                with self._capturing(graph, self._pool if shares_pool else None):
+                    result = work()
+            except BaseException:
+                self._in_pool.clear()
+                raise
+        if shares_pool:
+            self._in_pool.add(graph)
+        return result, graph.replay
+
+    @contextlib.contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+        stream = self._stream
         # A cuBLAS workspace from outside the pool would be baked in, and anyone may free it.
         clear_cublas_workspaces()
         generator = torch.cuda.default_generators[stream.device_index]
@@ -51,20 +69,25 @@ class CudaGraphs:
         try:
             # The outer context restores the stream, which torch.cuda.graph does not after a
             # failure. thread_local lets a loader's pinning thread and a checkpoint's writer go on.
-            with (
-                torch.cuda.stream(stream),
-                torch.cuda.graph(graph, self._pool, stream, "thread_local"),
-            ):
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
                 torch.cuda.set_sync_debug_mode("error")  # so host reads raise before CUDA sees them
                 try:
-                    result = work()
+                    yield
                 finally:
                     torch.cuda.set_sync_debug_mode(mode)
         except torch.AcceleratorError:
-            generator.graphsafe_set_state(
-                sound
-            )  # or it believes for ever that it is being captured
+            generator.graphsafe_set_state(sound)  # or it believes for ever that it is recorded
             raise
         finally:
             clear_cublas_workspaces()
-        return result, graph.replay
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

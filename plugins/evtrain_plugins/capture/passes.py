@@ -90,6 +90,7 @@ def as_when_recorded() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+        torch.clear_autocast_cache()  # in case the function has turned it on again
 
 
 def _yes() -> bool:
@@ -138,7 +139,6 @@ class Watched:
         with tape.watching():
             own = with_tensors(batch, self.inputs)
             self._outcome = [call(trainer, partial(fn, trainer.model), own)]
-        tape.undo()
         for original, copy in zip(originals, self.inputs, strict=True):
             if tape.writes_inputs and not undone:
                 original.copy_(copy)

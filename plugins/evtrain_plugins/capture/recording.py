@@ -1,6 +1,5 @@
 """One shape's forward and backward graphs, and the check of them against an eager pass."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
 from evtrain.events import LossFunction
-from evtrain.torch_internals import foreach_add_, foreach_copy_
+from evtrain.torch_internals import foreach_add_, foreach_copy_, without_gradient_hooks
 from evtrain_plugins.capture.buffers import Buffer, copied_gradients, counted_as_own
 from evtrain_plugins.capture.cpu import CpuGraphs
 from evtrain_plugins.capture.cuda import CudaGraphs
@@ -22,7 +21,7 @@ from evtrain_plugins.capture.passes import (
     whole,
     with_tensors,
 )
-from evtrain_plugins.capture.tape import Unreplayable
+from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, generator_of
 
 Graphs = CpuGraphs | CudaGraphs
 
@@ -48,11 +47,8 @@ class Recording:
         batch: Any,
         watched: Watched,
     ) -> None:
-        self._trainer, self._graphs, self._objective = (
-            trainer,
-            graphs,
-            _Objective(fn, trainer.model),
-        )
+        self._trainer, self._graphs = trainer, graphs
+        self._objective = _Objective(fn, trainer.model)
         # It is recorded on an earlier batch, so that the first check cannot pass by leftovers.
         self.tape, self._line, self._inputs = watched.tape, watched.line, watched.inputs
         self._batch, self.reached = with_tensors(batch, self._inputs), sorted(watched.reached)
@@ -68,11 +64,13 @@ class Recording:
         own = {p.untyped_storage().data_ptr() for p in self._trained.values()}
         for address in self.tape.trained.keys() - own if self.reached else ():
             raise Unreplayable(f"{self.tape.trained[address]} trains a tensor outside the model")
+        if self.reached:
+            self._watch_backward()
         self._record(buffers)
 
     def run_forward(self, tensors: list[Tensor]) -> Tensor | None:
         """Returns the generator's state from before, if the pass draws from it."""
-        drawn = _generator(self._trainer.device).get_state() if self.tape.draws else None
+        drawn = generator_of(self._trainer.device).get_state() if self.tape.draws else None
         if tensors:
             foreach_copy_(self._inputs, tensors)
         self._forward()
@@ -125,29 +123,52 @@ class Recording:
             if self._state:
                 foreach_copy_(self._state, self._state_before)
             if drawn is not None:
-                _generator(trainer.device).set_state(drawn)
+                generator_of(trainer.device).set_state(drawn)
             with torch.enable_grad(), torch.autocast(*self._autocast):
                 outputs = self._eager(tensors)
             reached, given = [outputs[index] for index in seeds], list(seeds.values())
-            found = torch.autograd.grad(
-                reached, trained, given, None, create_graph, allow_unused=True
-            )
+            with without_gradient_hooks(trained):
+                found = torch.autograd.grad(
+                    reached, trained, given, None, create_graph, allow_unused=True
+                )
         return {
             p: gradient for p, gradient in zip(trained, found, strict=True) if gradient is not None
         }
 
+    def _watch_backward(self) -> None:
+        """Refuse what a replay of the backward pass would leave out. It leaves no trace."""
+        tape, leaves = Tape(self._trainer.device, self._inputs, undoable=True), self._new_leaves()
+        with no_trace(self._trainer, []), tape.watching():
+            outputs = outputs_of(self._call_with(leaves))
+            found = self._gradients(outputs, [*leaves.values(), *self._trained.values()])
+        for name, gradient in zip(leaves, found[len(leaves) :], strict=True):
+            if gradient is not None:
+                raise Unreplayable(f"{self._line} reaches {name} other than through the model")
+        del outputs, found
+        if tape.rewinds:
+            raise Unreplayable(f"{self._line} {REWINDS}")
+        if len(tape.written) > len(self.written):
+            raise Unreplayable(f"the backward pass of {self._line} changes a tensor in place")
+        if tape.survivor(set()):
+            raise Unreplayable(f"the backward pass of {self._line} makes a tensor that is kept")
+
+    def _new_leaves(self) -> dict[str, Tensor]:
+        """On the same memory. The parameters' own autograd nodes belong to the default stream."""
+        return {name: nn.Parameter(p.detach()) for name, p in self._trained.items()}
+
+    def _call_with(self, leaves: dict[str, Tensor]) -> Outcome:
+        def objective(batch: Any) -> Any:
+            return torch.func.functional_call(self._objective, leaves, (batch,))
+
+        return call(self._trainer, objective, with_tensors(self._batch, self._inputs))
+
     def _record(self, buffers: dict[Tensor, Buffer]) -> None:
-        # New leaves on the same memory, since the parameters' nodes belong to the default stream.
-        leaves: dict[str, Tensor] = {
-            name: nn.Parameter(p.detach()) for name, p in self._trained.items()
-        }
-        with_leaves = partial(torch.func.functional_call, self._objective, leaves)
+        leaves = self._new_leaves()
 
         def forward() -> Outcome:
             if self._state:
                 foreach_copy_(self._state_before, self._state)
-            batch = with_tensors(self._batch, self._inputs)
-            return replayable(call(self._trainer, lambda own: with_leaves((own,)), batch))
+            return replayable(self._call_with(leaves))
 
         def backward() -> None:
             found = self._gradients(outputs, list(leaves.values()), self._seeds)
@@ -194,17 +215,10 @@ class Recording:
         if not self.reached:
             return (None,) * len(leaves)
         reached = [outputs[index] for index in self.reached]
-        with torch.autocast(self._trainer.device.type, enabled=False):
+        kind = self._trainer.device.type
+        with torch.autocast(kind, enabled=False), without_gradient_hooks(leaves):
             seeds = seeds or list(map(torch.ones_like, reached))
             return torch.autograd.grad(reached, leaves, seeds, allow_unused=True)
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    """The only one that a graph may draw from."""
-    if device.type == "cpu":
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
-    return generator
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """For one loss function in one mode: each shape's way from eager passes to a checked recording."""
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -102,10 +101,8 @@ class Shapes:
                 return None
             line = line or self.line
             raise Unreplayable(f"{line} runs other operations, or with other numbers, each time")
-        if earlier.kept_tensor() or later.kept_tensor():
-            gc.collect()
-            if line := earlier.kept_tensor() or later.kept_tensor():
-                raise Unreplayable(f"{line} makes a tensor that is kept after the pass")
+        if line := earlier.kept_tensor() or later.kept_tensor():
+            raise Unreplayable(f"{line} makes a tensor that is kept after the pass")
         del self._watched[key]
         recording = make(later)
         if not recording.matches_eager(tensors):

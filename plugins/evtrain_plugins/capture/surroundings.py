@@ -4,10 +4,11 @@ import functools
 from collections import deque
 from collections.abc import Hashable, Iterator
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, iadd, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -33,12 +34,17 @@ class Surroundings:
         self._named: dict[tuple[int, str], tuple[Any, str, str]] = {}
         self._visited: dict[tuple[int, frozenset[str]], Any] = {}
         self._long: dict[str, Any] = {}
+        self._arrays: dict[str, Any] = {}
         self._waiting = deque([(model, "model", frozenset[str]()), (function, "", frozenset())])
         for table in torch_internals.global_module_hooks():
             self._waiting.append((table, "the hooks of all modules", frozenset()))
         while self._waiting:
             self._visit(*self._waiting.popleft())
-        self._views = [t.values() if isinstance(t, dict) else t for t, _ in self._tables.values()]
+        # Most are a module's tables of hooks, and it is quick to see that they are still empty.
+        self._empty = [table for table, _ in self._tables.values() if not table]
+        self._views = [
+            t.values() if isinstance(t, dict) else t for t, _ in self._tables.values() if t
+        ]
         self._reads = [
             functools.partial(
                 dict.get if isinstance(owner, dict) else getattr, owner, name, _MISSING
@@ -51,14 +57,18 @@ class Surroundings:
     def are_unchanged(self) -> bool:
         values = self._read()
         is_same = len(values) == len(self.values) and all(map(is_, values, self.values))
-        return is_same and self._measure() == self._numbers
+        return is_same and not any(self._empty) and self._measure() == self._numbers
 
     def follow(self) -> bool:
         """Take in new numbers and flags. Returns False if an object has been replaced."""
         values = self._read()
-        if len(values) != len(self.values) or not all(
-            now is before or (isinstance(now, SIMPLE) and isinstance(before, SIMPLE))
-            for now, before in zip(values, self.values, strict=True)
+        if (
+            any(self._empty)
+            or len(values) != len(self.values)
+            or not all(
+                now is before or (isinstance(now, SIMPLE) and isinstance(before, SIMPLE))
+                for now, before in zip(values, self.values, strict=True)
+            )
         ):
             return False
         self.values, self._numbers = values, self._measure()
@@ -70,12 +80,16 @@ class Surroundings:
 
     def change(self) -> str:
         """The name of something that has changed."""
+        filled = set(map(id, filter(None, self._empty)))
+        if filled:
+            return next(label for key, (_, label) in self._tables.items() if key in filled)
         now = chain(map(_identity, self._read()), self._measure())
         pairs = zip(self._labels(), self.key(), now, strict=False)  # type: ignore[call-overload]
         return next((label for label, old, new in pairs if old != new), "a list or dictionary")
 
     def _read(self) -> list[Any]:
-        return [*chain.from_iterable(self._views), *[read() for read in self._reads]]
+        values: list[Any] = functools.reduce(iadd, self._views, [])
+        return values + [read() for read in self._reads]
 
     def _measure(self) -> list[Any]:
         tensors = self.tensors
@@ -83,6 +97,7 @@ class Surroundings:
             *map(Tensor.data_ptr, tensors),
             *map(_requires_grad, tensors),
             *map(len, self._long.values()),
+            *map(numpy.ndarray.tobytes, self._arrays.values()),
         ]
 
     def _labels(self) -> Iterator[str]:
@@ -92,6 +107,7 @@ class Surroundings:
         yield from ["a tensor's memory"] * len(self.tensors)
         yield from ["a tensor's requires_grad"] * len(self.tensors)
         yield from self._long
+        yield from self._arrays
 
     def _visit(self, value: Any, label: str, names: frozenset[str]) -> None:
         if isinstance(value, SIMPLE) or (id(value), names) in self._visited:
@@ -100,6 +116,9 @@ class Surroundings:
         if isinstance(value, Tensor):
             if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
                 self.tensors.append(value)
+        elif isinstance(value, numpy.ndarray):
+            if value.size <= _MOST_ITEMS:
+                self._arrays[label] = value
         elif isinstance(value, GENERATORS):
             self.generators[label] = value
         elif isinstance(value, FunctionType):

@@ -1,6 +1,7 @@
 """A list of the operations that some code runs: to compare two passes, and to replay on a CPU."""
 
 import contextlib
+import gc
 import inspect
 import threading
 import weakref
@@ -20,6 +21,7 @@ _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 # On a CPU these read a tensor's memory with no operation that a mode could see.
 _DIRECT_READS = ("tolist", "numpy", "__dlpack__")
 _HOST_READ = "reads a tensor's values on the host"
+REWINDS = "sets the state of torch's generator, as checkpointing a block with dropout does"
 
 
 class Unreplayable(Exception):
@@ -72,30 +74,37 @@ class Tape(torch_internals.DispatchMode):
         # address, the line that used each that needs a gradient.
         self.written: dict[int, Tensor] = {}
         self.trained: dict[int, str] = {}
-        self.draws = self.writes_inputs = False
+        self.draws = self.rewinds = self.writes_inputs = False
+        self._drawn = generator_of(device).get_state()
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._before: list[tuple[Any, Any]] = []
         # What must be the same in each pass, as text, with the line that each part comes from.
         self.signature: list[tuple[str, str]] = []
         for tensor in inputs:
             self._add(tensor.untyped_storage(), "an input")
+            if tensor.device != device:
+                self.fault = f"the batch holds a tensor on {tensor.device}"
         self._inputs = len(self.memory)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         thread = threading.get_ident()
 
-        def noticing(method: Any) -> Any:
-            def read(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() == thread:
-                    self.refuse(_HOST_READ)
-                return method(*args, **kwargs)
+        def noticing(owner: Any, name: str, deed: str) -> contextlib.AbstractContextManager[None]:
+            function = getattr(owner, name)
 
-            return read
+            def noticed(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() == thread:
+                    self.refuse(deed)
+                return function(*args, **kwargs)
+
+            return patched(owner, name, noticed)
 
         with contextlib.ExitStack() as stack:
             for name in _DIRECT_READS:
-                stack.enter_context(patched(Tensor, name, noticing(getattr(Tensor, name))))
+                stack.enter_context(noticing(Tensor, name, _HOST_READ))
+            stack.callback(self._undo)
+            stack.enter_context(noticing(torch.autograd, "backward", "runs a backward pass itself"))
             # Compiled kernels would run unseen.
             with torch.compiler.set_stance("force_eager"), self:
                 yield
@@ -116,18 +125,14 @@ class Tape(torch_internals.DispatchMode):
 
     def survivor(self, returned: set[int]) -> str | None:
         """Where a tensor was made that is still alive, and is in none of the `returned` blocks."""
-        made = enumerate(self.memory[self._inputs :], self._inputs)
-        kept = (b.made_at for n, b in made if n not in returned and b.storage() is not None)
-        return next(filter(None, kept), None)
+        numbered = enumerate(self.memory[self._inputs :], self._inputs)
+        made = [block for number, block in numbered if block.made_at and number not in returned]
+        if any(block.storage() is not None for block in made):
+            gc.collect()
+        return next((block.made_at for block in made if block.storage() is not None), None)
 
     def block_of(self, tensor: Tensor) -> int:
         return self._view(tensor).block
-
-    def undo(self) -> None:
-        """Put back what the operations have written into memory that was there before."""
-        while self._before:
-            storage, copy = self._before.pop()
-            storage.copy_(copy)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operands = kwargs or {}, tensors_of((args, kwargs))
@@ -141,14 +146,31 @@ class Tape(torch_internals.DispatchMode):
         for tensor in tensors_of(written):
             self._note_write(tensor)
         known, line = len(self.memory), user_line()
-        result = op(*args, **kwargs)
+        may_draw = torch.Tag.nondeterministic_seeded in op.tags
+        result = self._draw(op, args, kwargs) if may_draw else op(*args, **kwargs)
         results = [self._result(each, known, line) for each in flat_results(result)]
-        self.draws |= torch.Tag.nondeterministic_seeded in op.tags
         # Later operations name the memory itself, so a view, or bare memory, takes no replaying.
         is_work = (written or any(results)) and torch.Tag.inplace_view not in op.tags
         if is_work and "empty" not in op.__name__:
             blocks = {*map(self.block_of, operands), *(each.block for each in results if each)}
             self._append(Operation(op, seen_args, seen_kwargs, results, blocks, line))
+        return result
+
+    def _undo(self) -> None:
+        """Put back what the operations have written into memory that was there before."""
+        while self._before:
+            storage, copy = self._before.pop()
+            storage.copy_(copy)
+
+    def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A graph only draws on from where the generator stands."""
+        generator = generator_of(self._device)
+        before, result = generator.get_state(), op(*args, **kwargs)
+        if not torch.equal(before, after := generator.get_state()):
+            if not torch.equal(before, self._drawn):
+                self.rewinds = True
+                self.refuse(REWINDS)
+            self.draws, self._drawn = True, after
         return result
 
     def _append(self, operation: Operation) -> None:
@@ -205,6 +227,14 @@ class Tape(torch_internals.DispatchMode):
             self.written[block] = torch_internals.base_of(tensor)
             if self._undoable:
                 self._before.append((storage, storage.clone()))
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The only one that a graph may draw from."""
+    if device.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
+    return generator
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Replaying the norm and the optimizer's kernels, while the gradients stay in the same memory."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ _MOST_RECORDINGS = 16
 
 @dataclass
 class _Work:
-    key: list[Any] = field(default_factory=list)
-    numbers: list[Tensor | None] = field(default_factory=list)
-    recorded: tuple[Any, Callable[[], None]] | None = None
+    slots: list[Tensor]
+    last_key: list[Any] | None = None
+    # The graph outlasts a step whose gradients are elsewhere, as when a new shape warms up.
+    recorded_key: list[Any] | None = None
+    recorded: Any = None
     recordings: int = 0
 
 
@@ -48,37 +51,36 @@ class Updates:
         """`work(*numbers)`, which uses these tensors and settings. See `concerns.Replays`."""
         if not self.wanted or not tensors or tensors[0].device != self._device:
             return work(*numbers)
-        own = self._works.setdefault(name, _Work())
-        key = [*settings, *map(Tensor.data_ptr, tensors), *(each is None for each in numbers)]
-        is_repeated, own.key = key == own.key, key
-        if not is_repeated:
-            own.recorded, own.numbers = None, list(map(self._slot, numbers))
+        if (own := self._works.get(name)) is None:
+            own = self._works[name] = _Work([self._new_slot() for _ in numbers])
         # Eager steps take the numbers from the device too, so that they round alike.
-        for slot, number in zip(own.numbers, numbers, strict=True):
-            if slot is not None and number is not None:
-                slot.copy_(number) if isinstance(number, Tensor) else slot.fill_(number)
-        if (
-            not own.recorded
-            and is_repeated
-            and self.is_steady
-            and own.recordings < _MOST_RECORDINGS
-        ):
-            self._record(own, work)
-        if own.recorded is None:
-            return work(*own.numbers)
+        slots = list(map(_filled, own.slots, numbers))
+        key = [*settings, *map(Tensor.data_ptr, tensors), *(each is None for each in numbers)]
+        if key != own.recorded_key and key == own.last_key and self.is_steady:
+            self._record(own, key, partial(work, *slots))
+        own.last_key = key
+        if key != own.recorded_key:
+            return work(*slots)
         result, replay = own.recorded
         replay()
         self.replays += 1
         return result if result is None else result.clone()
 
-    def _slot(self, number: object) -> Tensor | None:
-        return None if number is None else torch.zeros((), dtype=torch.float32, device=self._device)
+    def _new_slot(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float32, device=self._device)
 
-    def _record(self, own: _Work, work: Callable[..., Any]) -> None:
+    def _record(self, own: _Work, key: list[Any], work: Callable[[], Any]) -> None:
+        if own.recordings == _MOST_RECORDINGS:
+            return
         own.recordings += 1
-        self._graphs.start_again()
         try:
             with counted_as_own(self._buffers.values()):
-                own.recorded = self._graphs.record(lambda: work(*own.numbers))
+                own.recorded, own.recorded_key = self._graphs.record(work, shares_pool=False), key
         except (RuntimeError, Unreplayable):  # nothing has run, so the eager step can
             own.recordings = _MOST_RECORDINGS
+
+
+def _filled(slot: Tensor, number: Tensor | float | None) -> Tensor | None:
+    if number is None:
+        return None
+    return slot.copy_(number) if isinstance(number, Tensor) else slot.fill_(number)
