@@ -197,6 +197,47 @@ def test_a_handler_may_keep_gradients_and_hook_them():
     assert capture.replayed >= 5
 
 
+@pytest.mark.parametrize("step", [1, 6])
+def test_a_parameters_hook_meets_each_real_gradient_once(step):
+    seen = []
+
+    def before(trainer):
+        def halve(gradient):
+            seen.append(trainer)
+            return gradient / 2
+
+        trainer.on("post_step", lambda e: e.model.head.bias.register_hook(halve), once=step)
+
+    capture, captured, eager = both(Net, before=before, optimizer=sgd)
+    assert (capture.replayed, seen.count(captured)) == (9, seen.count(eager))
+
+
+def test_evaluations_with_new_functions_or_in_inference_mode():
+    trainer = quiet(Net(), packs=[capture := Capture(shapes=1)])
+    trainer.fit(DATA)
+    with torch.inference_mode():
+        expected = trainer.evaluate(DATA)["loss"]
+    assert trainer.evaluate(DATA)["loss"] == pytest.approx(expected)
+    for factor in range(3):
+        before = capture.replayed
+        found = trainer.evaluate(DATA, lambda model, batch, k=factor: k * mse(model, batch))
+        assert (found["loss"], capture.replayed - before) == (pytest.approx(factor * expected), 9)
+    assert "of 3 shapes" in trainer.explain()
+
+
+def test_the_updates_graph_outlasts_eager_passes():
+    x, y = DATA[0]
+    capture, *_ = both(
+        Net,
+        data=[*DATA[:3], (x[:2], y[:2])] * 24,
+        packs=lambda: [Fused(queue_on_cpu=True)],
+        capture=lambda: Capture(shapes=1),
+        tolerance=1e-5,
+    )
+    # The norm and two groups, from the second replay on.
+    assert capture.updates.replays >= 3 * (capture.replayed - 3) > 150
+
+
 @pytest.mark.parametrize("optimizer", [adam, sgd])
 @pytest.mark.parametrize(
     ("scheduler", "is_replayed"),

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import queue
 import random
 import types
 
@@ -10,10 +11,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import evtrain
 from evtrain import ConfigError
-from evtrain_plugins import Capture, OwnLosses, SetAttribute
+from evtrain_plugins import Capture, OwnLosses, Precision, SetAttribute
 from tests.helpers import Net, assert_same, mse, quiet
 from tests.plugins.test_capture import DATA, ROUNDING, both, noisy
 
@@ -85,7 +87,30 @@ def closed_over_weight():
 
     def loss(model, batch):
         weights[:] = weights or [model.head.weight]
-        return mse(model, batch) + weights[0].square().sum()
+        return mse(model, batch) + 1e-6 * weights[0].square().sum()
+
+    return loss
+
+
+def own_backward():
+    def loss(model, batch):
+        mse(model, batch).backward()
+        return mse(model, batch)
+
+    return loss
+
+
+def checkpointed_dropout():
+    dropout = nn.Dropout(0.01)
+    return lambda model, batch: checkpoint(
+        lambda x: dropout(model(x).repeat(9, 9)).square().mean(), batch[0], use_reentrant=False
+    )
+
+
+def with_gradient_hook(hook):
+    def loss(model, batch):
+        (value := mse(model, batch)).register_hook(hook)
+        return value
 
     return loss
 
@@ -104,7 +129,9 @@ def closed_over_weight():
         (mask, "reads a tensor's values on the host"),
         (memory, "changes kept[0]"),
         (in_place, "changes the batch in place"),
-        (closed_over_weight, "differs from an eager pass"),
+        (closed_over_weight, "reaches model.head.weight other than through the model"),
+        (own_backward, "runs a backward pass itself"),
+        (checkpointed_dropout, "as checkpointing a block with dropout does"),
     ],
 )
 def test_it_runs_eagerly_and_says_once_where_and_why(make, cause, caplog):
@@ -120,6 +147,42 @@ def test_it_runs_eagerly_and_says_once_where_and_why(make, cause, caplog):
     assert any(f"{HERE}:{first + offset} " in message for offset in range(len(lines)))
     assert cause in message
     assert cause in trainers[0].explain()
+
+
+def test_what_a_backward_pass_does_besides_gradients_goes_on(caplog):
+    total, kept = torch.zeros((), device=evtrain.world().device), queue.SimpleQueue()
+    both(loss=with_gradient_hook(lambda gradient: total.add_(gradient) * 0 + gradient))
+    both(loss=with_gradient_hook(lambda gradient: kept.put(gradient * 2)))
+    assert total == 2 * len(DATA)
+    assert kept.qsize() >= 2 * len(DATA)
+    assert "changes a tensor in place" in caplog.messages[0]
+    assert "makes a tensor that is kept" in caplog.messages[1]
+
+
+def test_noise_in_the_backward_pass_and_a_cache_of_casts_are_replayed():
+    def cached(model, batch):
+        with torch.autocast(batch[0].device.type, torch.bfloat16, cache_enabled=True):
+            return mse(model, batch)
+
+    assert both(loss=with_gradient_hook(lambda g: g + torch.rand_like(g)))[0].replayed == 9
+    assert both(loss=cached, packs=lambda: [Precision("bf16-mixed")])[0].replayed == 9
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, torch.AcceleratorError])
+def test_a_failed_recording_names_its_line_and_other_functions_go_on(kind, caplog):
+    def score(model, batch):
+        if model.head.weight is not weight[-1]:  # a recording has leaves of its own
+            raise kind("not while recording")
+        return mse(model, batch)
+
+    def before(trainer):
+        weight.append(trainer.model.head.weight)
+        trainer.on("post_step", lambda event: trainer.evaluate(DATA, score), once=6)
+
+    weight = []
+    capture, *_ = both(Net, before=before)
+    assert capture.replayed == (9 if kind is RuntimeError else 7)
+    assert f"{HERE}:{score.__code__.co_firstlineno + 2} failed (not while" in caplog.text
 
 
 class Scaled(nn.Module):
@@ -174,6 +237,17 @@ def test_so_it_is_after_a_change_to_what_the_function_names():
 
     capture, *_ = both(loss=lambda m, b: helper(mse(m, b)) * SETTINGS["factor"], before=before)
     assert capture.replayed == 3
+
+
+def test_so_it_is_after_a_change_to_a_small_array():
+    factors = numpy.ones(2)
+
+    def before(trainer):
+        factors.fill(1)
+        trainer.on("post_step", lambda event: factors.fill(2), once=6)
+
+    capture, *_ = both(loss=lambda m, b: mse(m, b) * float(factors[0]), before=before)
+    assert capture.replayed == 3 + 3
 
 
 def test_what_changes_at_every_step_is_named(caplog):

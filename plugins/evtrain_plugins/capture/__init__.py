@@ -21,6 +21,7 @@ from evtrain_plugins.capture.passes import Outcome, Watched, as_when_recorded, o
 from evtrain_plugins.capture.recording import Graphs, Recording
 from evtrain_plugins.capture.replay import Replay
 from evtrain_plugins.capture.shapes import WARMING_UP, Shapes, is_check_due
+from evtrain_plugins.capture.source import failed_line
 from evtrain_plugins.capture.tape import Unreplayable
 from evtrain_plugins.capture.update import Updates
 
@@ -140,11 +141,15 @@ class Capture(Pack):
             key = outline(batch, tensors), modes
             if (recording := shapes.recordings.get(key)) is None:
                 return self._approach(layout, shapes, key, batch, tensors)
-        except (Unreplayable, RuntimeError) as error:
+        except Unreplayable as error:
+            shapes.refuse(str(error))
+            return None, None, shapes.refusal
+        except RuntimeError as error:
             # A failed recording has changed nothing, so an eager pass can take over.
-            is_ours, cause = isinstance(error, Unreplayable), str(error).partition("\n")[0]
-            shapes.refuse(cause if is_ours else f"recording {shapes.line} failed ({cause})")
-            if not is_ours:  # CUDA's generator may have a new state, which no old graph draws from
+            cause = str(error).partition("\n")[0]
+            shapes.refuse(f"recording {failed_line(error) or shapes.line} failed ({cause})")
+            if isinstance(error, torch.AcceleratorError):
+                # The generator has a new state, from which the other graphs would not draw.
                 for other in self._functions.values():
                     other.recordings.clear()
             return None, None, shapes.refusal

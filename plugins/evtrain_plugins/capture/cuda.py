@@ -44,19 +44,13 @@ class CudaGraphs:
     ) -> tuple[Any, Callable[[], None]]:
         """What `work` returns, and the function that replays it."""
         graph = torch.cuda.CUDAGraph()
-        # A collection could destroy an old graph, which CUDA forbids in a recording.
-        with _no_collection():
-            # A pool cannot be used again once its last graph is gone, or one has failed.
-            if shares_pool and not self._in_pool:
-                self._pool = torch.cuda.graph_pool_handle()
-            try:
-                with self._capturing(graph, self._pool if shares_pool else None):
-                    result = work()
-            except BaseException:
-                self._in_pool.clear()
-                raise
-        if shares_pool:
-            self._in_pool.add(graph)
+        # A pool cannot be used again once its last graph is gone, or one has failed in it.
+        if not (others := list(self._in_pool)):
+            self._pool = torch.cuda.graph_pool_handle()
+        self._in_pool.clear()
+        with _no_collection(), self._capturing(graph, self._pool if shares_pool else None):
+            result = work()
+        self._in_pool.update([*others, graph] if shares_pool else others)
         return result, graph.replay
 
     @contextlib.contextmanager
@@ -84,6 +78,7 @@ class CudaGraphs:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
+    """The collector could destroy an old graph, and that would spoil the one being recorded."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -21,7 +21,7 @@ from evtrain_plugins.capture.passes import (
     whole,
     with_tensors,
 )
-from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, generator_of
+from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, generator_of, is_plain
 
 Graphs = CpuGraphs | CudaGraphs
 
@@ -144,12 +144,14 @@ class Recording:
         for name, gradient in zip(leaves, found[len(leaves) :], strict=True):
             if gradient is not None:
                 raise Unreplayable(f"{self._line} reaches {name} other than through the model")
+        # Autograd's thread for a GPU may hold these for a moment longer.
+        returned = {tape.block_of(each) for each in found if each is not None and is_plain(each)}
         del outputs, found
         if tape.rewinds:
             raise Unreplayable(f"{self._line} {REWINDS}")
         if len(tape.written) > len(self.written):
             raise Unreplayable(f"the backward pass of {self._line} changes a tensor in place")
-        if tape.survivor(set()):
+        if tape.survivor(returned):
             raise Unreplayable(f"the backward pass of {self._line} makes a tensor that is kept")
 
     def _new_leaves(self) -> dict[str, Tensor]:

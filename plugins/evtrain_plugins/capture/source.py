@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -42,6 +43,12 @@ def user_line() -> str:
             library = f"{filename.rpartition(f'-packages{os.sep}')[2]}:{frame.f_lineno}"
         frame = frame.f_back
     return library or "the loss function"
+
+
+def failed_line(error: BaseException) -> str | None:
+    """The user's innermost line on the way to this error."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((f"{f.filename}:{f.lineno}" for f in frames if is_users(f.filename)), None)
 
 
 def definition(function: Any) -> str:
