@@ -78,7 +78,7 @@ class FitEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class EpochEvent(Event):
-    """The start or the end of an epoch. Filters count epochs."""
+    """The start or the end of an epoch. `every` and `once` count epochs."""
 
     @property
     def count(self) -> int:
@@ -206,7 +206,7 @@ class BackwardEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class UpdateEvent(Event):
-    """The window's gradients, on their way into `optimizer`.
+    """The update of one window, from its finished gradients to the step of `optimizer`.
 
     `closure()` evaluates the window again, leaves its gradients, and returns its loss.
     """
@@ -286,7 +286,7 @@ class EvalEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class MetricsEvent(Event):
-    """Means by name over all ranks, after `step` windows."""
+    """The mean of each metric over all ranks, after `step` windows."""
 
     metrics: dict[str, float]
     # The values for each listener that is due, by its `every`. None for those of no window.
@@ -307,7 +307,7 @@ class MetricsEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class TurnEvent(Event):
-    """The handlers' turn, with no window or validation under way. Filters count finished steps."""
+    """A moment with no window or validation under way. `every` and `once` count finished steps."""
 
     in_fit: bool
 

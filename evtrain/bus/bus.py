@@ -15,10 +15,11 @@ from evtrain.errors import ConfigError, unknown
 
 
 class Handle:
-    """What a verb returns: it calls like the handler, and can end the subscription.
+    """What `trainer.on` and the other verbs return. It can be called, and removes the handler.
 
-    >>> with trainer.on("post_step", report):
-    ...     trainer.fit(data)
+    Examples:
+        >>> with trainer.on("post_step", report):
+        ...     trainer.fit(data)
     """
 
     def __init__(self, bus: "Bus", handler: Handler, subscriptions: list[Subscription]) -> None:

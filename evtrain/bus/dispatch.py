@@ -17,7 +17,8 @@ class VetoIf:
 
     A `reason` that is a function is called once, and only if the condition holds.
 
-    >>> trainer.veto("pre_optimizer_step", lambda event: VetoIf(event.norm > 100, "a spike"))
+    Examples:
+        >>> trainer.veto("pre_optimizer_step", lambda event: VetoIf(event.norm > 100, "a spike"))
     """
 
     condition: Any

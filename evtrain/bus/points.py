@@ -49,9 +49,10 @@ class Point(Generic[E]):
 class Signal(Point[E]):
     """An announcement. Listeners hear it; if it is `vetoable`, guards can stop what it announces.
 
-    >>> on_sample = Signal("on_sample", SampleEvent)
-    >>> trainer.declare(on_sample)
-    >>> trainer.emit(on_sample, text="...")
+    Examples:
+        >>> on_sample = Signal("on_sample", SampleEvent)
+        >>> trainer.declare(on_sample)
+        >>> trainer.emit(on_sample, text="...")
     """
 
     vetoable: bool = False

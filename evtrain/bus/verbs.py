@@ -125,6 +125,10 @@ class Verbs:
     def __init__(self, bus: "Bus") -> None:
         self.bus = bus
         self.on = _HandlerVerb(bus, "on")
+        """`on(signal, handler, **options)` adds a listener. Like each verb, it also decorates."""
         self.veto = _HandlerVerb(bus, "veto")
+        """`veto(signal, handler)` adds a guard, which returns a reason or True to cancel."""
         self.replace = _HandlerVerb(bus, "replace")
+        """`replace(stage, handler)` runs the handler in place of the stage's default."""
         self.wrap = _WrapVerb(bus, "wrap")
+        """`wrap(stage, handler)` runs `handler(event, proceed)` around the stage."""

@@ -19,10 +19,10 @@ class Marked(Generic[T]):
 
 
 def split(data: Iterable[T]) -> Marked[T]:
-    """Every rank has the same stream of batches; rank r of N keeps batches r, r+N, ..."""
+    """Mark a stream that all ranks read alike. Rank r of N then keeps batches r, r+N, ..."""
     return Marked(data, "split")
 
 
 def per_rank(data: Iterable[T]) -> Marked[T]:
-    """Each rank has a stream of its own, and keeps all of it. The lengths may differ."""
+    """Mark a stream as this rank's own, to be used whole. The lengths may differ."""
     return Marked(data, "per_rank")

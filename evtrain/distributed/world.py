@@ -33,7 +33,7 @@ _FAILING_SECONDS, _JOINING_SECONDS = 2, 10
 
 
 class World:
-    """This process among the job's. With one process, every collective is local.
+    """This process's rank, and ways to talk to the other ranks. It works on one process too.
 
     All ranks must make the same calls in the same order. Where they do not, each gets a
     `ConfigError` that says what the others were doing.

@@ -196,7 +196,7 @@ def _forward(plan: Plan, event: BatchEvent, watched: bool) -> Any:
 
 
 def plain_call(model: nn.Module) -> LossFunction:
-    """How `predict` calls this model when it is given no function."""
+    """Return the `fn(model, batch)` that `predict` uses for this model by default."""
     signature = inspect.signature(getattr(model, COMPILED_CHILD, model).forward)
     parameters = signature.parameters.values()
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -17,7 +17,7 @@ class Paced:
 
 
 def every(windows: int, loss: LossFunction) -> Paced:
-    """A phase that runs only on every so many windows: `{"generator": every(5, loss)}`."""
+    """Run a phase only in every so many windows: `{"generator": every(5, loss)}`."""
     require_count("every()'s number of windows", windows)
     return Paced(windows, loss)
 

@@ -42,9 +42,10 @@ class Trace(Pack):
         timeout: After this many seconds in one place, each rank reports where it is.
         device_times: Also time each span on the GPU, with CUDA events.
 
-    >>> trace = Trace()
-    >>> Trainer(model, loss, optimizer, packs=[trace]).fit(data)
-    >>> [span.step for span in trace.spans() if span.veto]
+    Examples:
+        >>> trace = Trace()
+        >>> Trainer(model, loss, optimizer, packs=[trace]).fit(data)
+        >>> [span.step for span in trace.spans() if span.veto]
     """
 
     def __init__(

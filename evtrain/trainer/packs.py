@@ -17,12 +17,13 @@ ENTRY_POINT_GROUP = "evtrain.packs"
 
 
 class Pack:
-    """Subclass it, and mark methods with `on`, `veto`, `replace` and `wrap`.
+    """A set of handlers. Subclass it, and mark methods with `on`, `veto`, `replace` and `wrap`.
 
-    >>> class Decay(Pack):
-    ...     @on("pre_backward")
-    ...     def penalise(self, event):
-    ...         event.loss = event.loss + event.model.penalty
+    Examples:
+        >>> class Decay(Pack):
+        ...     @on("pre_backward")
+        ...     def penalise(self, event):
+        ...         event.loss = event.loss + event.model.penalty
     """
 
     # For `before=`, `after=` and `without=`. The class's name, unless a subclass sets another.
@@ -44,18 +45,18 @@ class Pack:
         return True
 
     def declarations(self) -> Iterable[object]:
-        """Plain data for other packs to read. See `evtrain.concerns`."""
+        """Return plain data for other packs to read. See `evtrain.concerns`."""
         return ()
 
     def setup(self, trainer: Any) -> None:
         """Called once, when all packs are declared: check, claim, or raise a `ConfigError`."""
 
     def explain(self) -> Iterable[str]:
-        """Lines about what it has done, for `trainer.explain()`."""
+        """Return lines about what the pack has done, for `trainer.explain()`."""
         return ()
 
     def handlers(self) -> Iterable[tuple[Any, Any]]:
-        """Each marked handler with its mark."""
+        """Return each handler with the verb, point and options that it was marked with."""
         return marked_handlers(self)
 
 

@@ -55,6 +55,8 @@ Optimizers = Optimizer | Sequence[Optimizer]
 class Trainer(Verbs):
     """Trains a plain `nn.Module`, on one process or many.
 
+    A window is all the micro-batches whose gradients go into one optimizer update.
+
     Args:
         model: The module. It is moved, cast and sharded in place, when first used.
         loss: `loss(model, batch)` returns a scalar, or a mapping with `"loss"` whose other
@@ -69,7 +71,7 @@ class Trainer(Verbs):
         window: In place of `accumulate`, the micro-batches in a window over all ranks, so that the
             same script trains alike on any number of them.
         weight: What the loss is a mean over: "rows", "tokens", or as many items as `weight(batch)`
-            gives. By default the first steps show it.
+            gives. By default the trainer finds that out in the first steps.
         device: By default this rank's accelerator, else the CPU.
     """
 
@@ -155,8 +157,8 @@ class Trainer(Verbs):
     ) -> RateSweep:
         """Train while the rate rises from `low` to `high`, then put the trainer back as it was.
 
-        It ends early if the loss diverges. The way back is a checkpoint in the system's temporary
-        folder, or in the folder `scratch`, which all ranks must be able to reach.
+        It ends early if the loss diverges. The trainer is restored from a checkpoint in the
+        system's temporary folder, or in the folder `scratch`, which all ranks must reach.
         """
         return self._guarded(self._sweep, data, low, high, steps, scratch)
 
@@ -167,9 +169,9 @@ class Trainer(Verbs):
     def evaluate(
         self, data: Iterable[Any], fn: LossFunction | None = None, *, weight: Weight = None
     ) -> dict[str, float]:
-        """Weighted means by name, over all ranks.
+        """Return the weighted mean of each metric over the data, on all ranks.
 
-        `fn(model, batch)` stands in for the loss, and `weight` for the trainer's.
+        If given, `fn(model, batch)` replaces the loss function, and `weight` the trainer's weight.
         """
         evaluation = self._evaluation
         if fn is not None:
@@ -178,7 +180,7 @@ class Trainer(Verbs):
         return self._guarded(evaluation.evaluate, feed, fn or self.loss, False, weight)[0]
 
     def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
-        """The model's output for each batch, in the data's order, on the CPU of every rank."""
+        """Return the output for each batch, in the data's order, on the CPU of every rank."""
         evaluation = self._evaluation
         if fn is not None:
             check_function("fn", fn, "model", "batch")
@@ -228,7 +230,7 @@ class Trainer(Verbs):
     def export(
         self, path: Any, *companions: Any, merge: bool = False, trained: bool = False
     ) -> None:
-        """Write what the model's own library opens, or else plain safetensors, on all ranks.
+        """Write the model in its own library's format, or as safetensors. Call it on all ranks.
 
         Args:
             path: A folder or URL. A name that ends in .safetensors gets the bare state dict.
@@ -275,7 +277,7 @@ class Trainer(Verbs):
         self._interrupts.stop_requested = True
 
     def explain(self) -> str:
-        """The plan that runs: each signal and stage with its handlers, in order."""
+        """Describe what will run: each signal and stage with its handlers, in order."""
         processes = f"{self.world.size} process{'es' * (self.world.size > 1)}"
         heading = [
             f"{processes} on {self.device.type}, accumulate={self.accumulate}",
@@ -310,11 +312,14 @@ class Trainer(Verbs):
         self._install(choose(packs, DEFAULT_PACKS))
 
     def declared(self, kind: type[T]) -> T | None:
-        """What a pack has declared of this kind. See `evtrain.concerns`."""
+        """Return what a pack has declared of this kind, or None. See `evtrain.concerns`."""
         return cast(T | None, self.declarations.get(kind))
 
     def claim(self, kind: type[T], pack: Pack) -> T | None:
-        """Take a concern over: its generic handlers step aside. Returns the declaration."""
+        """Turn off the handlers marked `concern=kind`, as `pack` does their job from now on.
+
+        Returns what was declared of that kind.
+        """
         self.bus.claim(kind, repr(pack))
         return self.declared(kind)
 
@@ -323,7 +328,7 @@ class Trainer(Verbs):
         self.bus.declare(*points)
 
     def emit(self, signal: Signal[Any] | str, **fields: Any) -> str | None:
-        """Announce a signal. A vetoable one needs all ranks, and returns any reason given."""
+        """Run a signal's handlers, and return any veto's reason. A vetoable one needs all ranks."""
         point = self.bus.resolve(signal)
         if not isinstance(point, Signal):
             raise ConfigError(f"{point.name} is a stage. Call run() for it.")

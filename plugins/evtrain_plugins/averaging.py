@@ -205,7 +205,7 @@ class EMA(_Average):
 
 
 class SWA(_Average):
-    """The plain mean of the weights after every `every`-th step, from step `start` on."""
+    """Stochastic weight averaging: the mean over every `every`-th step, from `start` on."""
 
     def __init__(self, start: int, every: int = 1) -> None:
         require_count("SWA's start", start)

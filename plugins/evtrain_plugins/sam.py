@@ -11,9 +11,10 @@ from evtrain.toolkit import Snapshot, buffer_slots
 
 
 class SAM(Pack):
-    """Step with the gradient from `rho` uphill of the weights. Each window runs twice.
+    """Sharpness-aware minimization: step with the gradient at a point `rho` uphill of the weights.
 
-    Buffers move only in the first run. Guards see the first gradient; clipping applies to both.
+    Each window runs twice, and buffers change only in the first run. Guards see the first gradient;
+    clipping applies to both.
     """
 
     def __init__(self, rho: float = 0.05) -> None:

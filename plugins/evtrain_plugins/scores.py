@@ -12,9 +12,10 @@ from evtrain.events import BatchEvent, EvalEvent
 class TorchMetrics(Pack):
     """Add metrics to every evaluation, computed over all ranks' batches, each counted once.
 
-    `inputs(output, batch)` gives the arguments of their `update`, from what the loss returned:
+    `inputs(output, batch)` gives the arguments of their `update`, from what the loss returned.
 
-    >>> TorchMetrics({"auroc": AUROC("binary")}, lambda output, batch: (output["logits"], batch[1]))
+    Examples:
+        >>> TorchMetrics({"auroc": AUROC("binary")}, lambda out, batch: (out["logits"], batch[1]))
     """
 
     def __init__(

@@ -43,7 +43,7 @@ class ModelSummary:
 
 
 def summarize(trainer: Trainer, depth: int = 1) -> ModelSummary:
-    """The trainer's model, in parts `depth` names deep, the same under any sharding.
+    """Count the model's parameters by submodule, `depth` levels deep, alike under any sharding.
 
     If this is the trainer's first use, call it on all ranks.
     """
