@@ -59,9 +59,14 @@ class Sharding:
 
 @dataclass(frozen=True)
 class ModelParallel:
-    """Each run of `size` ranks shares one copy of the model, and gets the same batches."""
+    """Each run of `size` ranks shares one copy of the model, and gets the same batches.
+
+    `divide(modules, devices)` is called as modules get their weights. It may turn their parameters
+    into DTensors on that DeviceMesh of the `size` ranks.
+    """
 
     size: int
+    divide: Callable[[list[Any], Any], None] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from typing import Any
 
 from evtrain.bus import Bus, wrap
 from evtrain.data.batches import map_tensors
+from evtrain.distributed.mesh import MODEL_DIMENSION
 from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
+from evtrain.parallel.divided import Copies, DividedLayout, require_runnable_divided, shard_of
 from evtrain.parallel.drift import Drift
 from evtrain.parallel.frozen import FrozenShards
 from evtrain.parallel.gathered import DATA, Watched, may_be_edited
@@ -16,15 +18,19 @@ from evtrain.parallel.layout import Shard, own_name
 from evtrain.parallel.meta import on_meta
 from evtrain.parallel.narrowing import Narrowing, round_again_in_backward
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
-from evtrain.parallel.placement import place, reset_module
-from evtrain.parallel.sharded import Objective, ShardedLayout
+from evtrain.parallel.placement import copy_first_ranks, place, reset_module
+from evtrain.parallel.sharded import DataWatch, Objective, ShardedLayout
 from evtrain.parallel.turns import outside_inference_mode
 from evtrain.trainer.packs import Pack
 
 __all__ = [
     "DATA",
+    "MODEL_DIMENSION",
     "Box",
     "Bus",
+    "Copies",
+    "DataWatch",
+    "DividedLayout",
     "Drift",
     "FrozenShards",
     "GatheringLayout",
@@ -37,6 +43,7 @@ __all__ = [
     "ShardedLayout",
     "ShardingPack",
     "Watched",
+    "copy_first_ranks",
     "find_blocks",
     "gather_pieces",
     "map_tensors",
@@ -47,8 +54,10 @@ __all__ = [
     "place",
     "require_divisible",
     "require_runnable",
+    "require_runnable_divided",
     "reset_module",
     "round_again_in_backward",
+    "shard_of",
     "take_over",
 ]
 

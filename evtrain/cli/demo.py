@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,15 @@ class Block(nn.Module):
 
 class GPT(nn.Module):
     """Predicts each next byte."""
+
+    # For the pack "tensor-parallel". The fused qkv is gathered, since a rank's rows of it are not
+    # the queries, keys and values of its own heads.
+    tp_plan: ClassVar = {
+        "blocks.*.qkv": "colwise_gather_output",
+        "blocks.*.merge": "rowwise_split_input",
+        "blocks.*.mlp.1": "colwise",
+        "blocks.*.mlp.3": "rowwise",
+    }
 
     def __init__(self, width: int = 128, layers: int = 3, heads: int = 4) -> None:
         super().__init__()
@@ -125,8 +134,8 @@ def run(options: argparse.Namespace) -> None:
         optimizer,
         scheduler=scheduler,
         packs=list(dict.fromkeys(["clip", *options.pack])),
-        accumulate=max(1, WINDOW // world().size),
     )
+    trainer.accumulate = max(1, WINDOW // trainer.mesh.data_size)
     if world().rank == 0:
         print(trainer.explain(), end="\n\n", flush=True)
     trainer.fit(train, val, steps=steps, val_every=max(1, steps // 5))

@@ -11,6 +11,8 @@ from evtrain.distributed.world import World
 from evtrain.errors import ConfigError
 
 T = TypeVar("T")
+# In a DeviceMesh, the name of the last dimension if its ranks share a model.
+MODEL_DIMENSION = "model"
 
 
 class Mesh:
@@ -20,7 +22,9 @@ class Mesh:
     `data_size`. Verdicts and stops concern the whole `world`.
     """
 
-    def __init__(self, world: World, model_size: int = 1) -> None:
+    def __init__(
+        self, world: World, model_size: int = 1, divide: Callable[..., None] | None = None
+    ) -> None:
         if world.size % model_size:
             raise ConfigError(
                 f"The job's {world.size} ranks do not divide into groups of {model_size} that "
@@ -28,6 +32,7 @@ class Mesh:
             )
         self.world, self.model_size, self.data_size = world, model_size, world.size // model_size
         self.data_rank, self.model_rank = divmod(world.rank, model_size)
+        self.divide = divide
 
     def world_rank(self, data_rank: int) -> int:
         """The rank at that place in this rank's data-parallel group."""
@@ -48,6 +53,12 @@ class Mesh:
             return lower | higher | {k: merge(lower[k], higher[k]) for k in lower.keys() & higher}
 
         return self.world.fold(purpose, {self.model_rank: value}, by_group)[self.model_rank]
+
+    def from_first(self, value: T) -> T:
+        """The picklable value of the first of the ranks that share this one's model."""
+        box = [value]
+        dist.broadcast_object_list(box, group=self.model_group(torch.device("cpu")), group_src=0)
+        return box[0] if self.model_rank else value
 
     def data_group(self, device: torch.device) -> Any:
         """The process group of the ranks that hold the same part of the model.

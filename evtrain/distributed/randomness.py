@@ -1,6 +1,7 @@
 """Seeding the random generators, and snapshots of them as plain data."""
 
 import random
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,16 @@ def capture(device: torch.device | None = None) -> RandomState:
     if device is not None and device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
     return state
+
+
+def digest(device: torch.device | None = None) -> int:
+    """A checksum of what `capture` would give."""
+    state = capture(device)
+    python, legacy = state.pop("python"), state.pop("numpy")["state"]
+    total = hash((python[1], legacy.get("pos", 0))) % 2**32
+    for array in (legacy.get("key", b""), *state.values()):
+        total = zlib.crc32(array, total)
+    return total
 
 
 def restore(state: Mapping[str, Any], device: torch.device | None = None) -> None:

@@ -148,7 +148,9 @@ class Evaluation:
                 fetched, stalled = [], error
             stop = stalled is not None or (work.validating and self._interrupts.terminated)
             agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1), stop=stop)
-            window = form_window(trainer.mesh, purpose, fetched, weigh, agenda, notes)
+            window = form_window(
+                trainer.mesh, purpose, fetched, weigh, agenda, notes, feed.source.agreed
+            )
             if window.notes.stop:
                 raise stalled or Abandoned
             self._run_window(work, window, index)

@@ -154,7 +154,7 @@ class Fit:
                 fetched, following, stop, self._abandoned = [], None, True, error
             can_wait = trainer.world.size > 1 and feed.can_take_back(count + 1)
             window = self._training.form_window(
-                "fit()", fetched, feed.ends_within(count), stop, can_wait
+                "fit()", fetched, feed.ends_within(count), stop, can_wait, feed.source.agreed
             )
         except OutOfStep:  # a rank has given up its data where the others compare theirs
             if not interrupts.any_rank_terminated():

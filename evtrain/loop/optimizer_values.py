@@ -128,7 +128,7 @@ class Converter:
             return local(tensor)
         for name, shard in self._shards.items():
             held: Any = shard.held
-            if shard.mirrors("", tensor) and held.placements == tensor.placements:
+            if shard.mirrors("", tensor) and getattr(held, "placements", None) == tensor.placements:
                 return {_KIND: "like", "name": name, "piece": local(tensor)}
         if any(placement.is_partial() for placement in tensor.placements):
             return tensor
@@ -137,6 +137,10 @@ class Converter:
             "piece": local(tensor),
             "shape": list(tensor.shape),
             "divided_along": [getattr(placement, "dim", None) for placement in tensor.placements],
+            # Where a model group and then its data group divide the same dimension.
+            "strides": [
+                getattr(placement, "split_factor", None) for placement in tensor.placements
+            ],
         }
 
     def _distributed_again(self, stored: dict[str, Any]) -> Any:
@@ -146,6 +150,12 @@ class Converter:
         if not held:  # only a replicated one is offered to another layout
             return stored["piece"]
         placements = [Replicate() if d is None else Shard(d) for d in stored["divided_along"]]
+        held = [each for each in held if len(each.placements) == len(placements)] or held
+        for index, factor in enumerate(stored["strides"]):
+            if factor is not None:
+                kinds: Any = (each.placements[index] for each in held)
+                strided = type(next(each for each in kinds if hasattr(each, "split_factor")))
+                placements[index] = strided(stored["divided_along"][index], split_factor=factor)
         whole = torch.empty(stored["shape"], device="meta")
         piece, mesh = stored["piece"].contiguous(), held[0].device_mesh
         return DTensor.from_local(piece, mesh, placements, shape=whole.shape, stride=whole.stride())

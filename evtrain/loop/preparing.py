@@ -10,6 +10,7 @@ from evtrain.errors import ConfigError
 from evtrain.events import InitializeEvent, PrepareEvent
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.checks import check_optimizers
+from evtrain.loop.companions import share_generators
 from evtrain.loop.job import Job, event_fields
 from evtrain.loop.packing import keep_sequences_apart
 from evtrain.parallel.buffers import WindowBuffers
@@ -40,6 +41,7 @@ def prepare(trainer: Job) -> Layout:
         move_state(layout, {own_name(name): dtype for name, dtype in dtypes.items()})
     WindowBuffers(trainer.model).agree(trainer.mesh)
     part_ways(trainer.mesh.data_rank, trainer.device)
+    share_generators(trainer.mesh)
     return layout
 
 

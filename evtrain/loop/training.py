@@ -64,6 +64,7 @@ class Training:
         last: bool = False,
         stop: bool = False,
         next_can_wait: bool = False,
+        same_samples: bool = False,
     ) -> Window:
         trainer = self._trainer
         agenda = agenda_of(trainer.bus)
@@ -73,7 +74,9 @@ class Training:
         weigher = self._step.weigher
         notes.weights = weigher.wants_check(fetched)
         notes.buffers = trainer.mesh.data_size > 1 and self._step.buffers.unagreed()
-        return form_window(trainer.mesh, purpose, fetched, weigher.weigh, agenda, notes)
+        return form_window(
+            trainer.mesh, purpose, fetched, weigher.weigh, agenda, notes, same_samples
+        )
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         batches, mesh = micro_batches(batches), self._trainer.mesh

@@ -14,6 +14,7 @@ from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.randomness import random_state_kept
 from evtrain.errors import ConfigError
 from evtrain.loop.agenda import Agenda, Needs
+from evtrain.loop.companions import imbalance, share_batches
 from evtrain.loop.job import Job
 from evtrain.parallel.buffers import out_of_shared_statistics
 
@@ -61,8 +62,13 @@ def form_window(
     weigh: Callable[[Any], float],
     agenda: Agenda,
     notes: Notes,
+    same_samples: bool = False,
+    compare: bool = True,
 ) -> Window:
-    """Weigh this rank's batches, and agree the rest in one small collective."""
+    """Weigh this rank's batches, and agree the rest in one small collective.
+
+    `same_samples` says that the trainer has chosen which samples each rank reads.
+    """
     batches, weights = [], []
     for batch in fetched:
         if weight := _weight_of(batch, weigh):
@@ -77,17 +83,21 @@ def form_window(
     sizes = (
         sum(weights) * counted,
         len(fetched) * counted,
+        imbalance(mesh, fetched) if compare else 0,
         count,
         count,
         mesh.data_rank if count else mesh.data_size,
     )
     own = (sizes, _fields_of(notes), tuple(agenda.needs), agenda.digest)
-    (weight, taken, fewest, most, leader), all_notes, needs, digest = world.fold(
+    (weight, taken, unlike, fewest, most, leader), all_notes, needs, digest = world.fold(
         purpose, own, _merged
     )
     if digest is None:
         world.require_equal("stage handlers", agenda.structure)
     window = Window(batches, weights, weight, taken, Notes(*all_notes), Needs(*needs))
+    if unlike and not window.notes.stop:
+        fetched = share_batches(mesh, fetched, same_samples)
+        return form_window(mesh, purpose, fetched, weigh, agenda, notes, compare=False)
     if window.weight:
         window.leader, example = leader, batches[0] if batches else None
         if not fewest:
@@ -104,9 +114,9 @@ def form_window(
 def _merged(lower: Any, higher: Any) -> Any:
     """Two parts of a window's message, which has the same size for any number of ranks."""
     sizes, notes, needs, digests = zip(lower, higher, strict=True)
-    weights, taken, fewest, most, leaders = zip(*sizes, strict=True)
+    weights, taken, unlike, fewest, most, leaders = zip(*sizes, strict=True)
     return (
-        (sum(weights), sum(taken), min(fewest), max(most), min(leaders)),
+        (sum(weights), sum(taken), sum(unlike), min(fewest), max(most), min(leaders)),
         notes[0] if notes[0] == notes[1] else _fields_of(Notes.of_all(notes)),
         needs[0] if needs[0] == needs[1] else tuple(Needs.of_all(needs)),
         digests[0] if digests[0] == digests[1] else None,

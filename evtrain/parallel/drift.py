@@ -35,8 +35,7 @@ class Drift:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._world = mesh.world
-        # Ranks that divide a model hold different weights anyway.
-        self.windows_left = _CHECKED_WINDOWS if mesh.data_size > 1 and mesh.model_size == 1 else 0
+        self.windows_left = _CHECKED_WINDOWS if mesh.data_size > 1 else 0
         self._sums: dict[str, Tensor] = {}
         self._firsts: dict[str, Tensor] = {}
         # A row is limited whenever it is read, so it does not matter where that was done before.
@@ -69,7 +68,7 @@ class Drift:
             return
         own = {(name, int(total)) for name, total in self._sums.items()}
         first = {(name, int(total)) for name, total in self._firsts.items()}
-        sums, firsts = zip(*self._world.exchange("comparing weights", (own, first)), strict=True)
+        sums, firsts = zip(*self._world.distinct("comparing weights", (own, first)), strict=True)
         differing = [name for name, _ in set.union(*sums) - set.intersection(*sums)]
         versions = Counter(name for name, _ in set.union(*firsts))
         differing += [name for name, count in versions.items() if count > 1]

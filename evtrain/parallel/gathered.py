@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from evtrain.data.batches import map_tensors
 from evtrain.parallel.drift import is_plain
 from evtrain.parallel.layout import Shard
-from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, version
+from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, local, version
 
 DATA: Any = Tensor.data
 
@@ -48,6 +48,11 @@ def may_be_edited(whole: Tensor, shard: Shard, piece: Tensor) -> bool:
     return "is_edited" in notes or version(whole) != notes["first_version"]
 
 
+def _copy_changes(rounded: Tensor, weight: Tensor) -> None:
+    rounded = rounded.to(weight.device)
+    weight.copy_(torch.where(rounded != weight.to(rounded), rounded, weight))
+
+
 class Gathered:
     """Writes this rank's pieces of a unit's whole parameters back to their shards.
 
@@ -69,6 +74,9 @@ class Gathered:
         # By name: the whole parameter, and the memory that the backend gathers it into.
         self._homes: dict[str, tuple[Tensor, Tensor]] = {}
         self._pieces: dict[str, Tensor] = {}
+        # The pieces inside parameters that a model group divides, which stay DTensors.
+        self._divided: dict[str, Tensor] = {}
+        self._wholes: dict[str, Tensor] = {}
         # Set by a backward pass with create_graph, whose graph has no hooks to gather the unit.
         self.in_new_graph = False
         self._entered = False
@@ -77,11 +85,11 @@ class Gathered:
 
     def is_in_model(self) -> bool:
         """Whether the modules hold the very tensors that their forward pass had."""
-        return all(getattr(*self.slots[name]) is whole for name, (whole, _) in self._homes.items())
+        return all(getattr(*self.slots[name]) is whole for name, whole in self._wholes.items())
 
     def forget(self) -> None:
         """The backend may make new whole parameters."""
-        self._homes, self._pieces = {}, {}
+        self._homes, self._pieces, self._divided, self._wholes = {}, {}, {}, {}
 
     def catch_direct_calls(self) -> None:
         """`unit.forward(x)` skips the hooks that gather the parameters, so it becomes `unit(x)`."""
@@ -106,19 +114,27 @@ class Gathered:
             if home.dtype != weight.dtype:
                 if may_be_edited(whole, shard, weight):
                     self._needs_digits(name)
-                    piece = piece.to(weight.device)
-                    weight.copy_(torch.where(piece != weight.to(piece), piece, weight))
+                    _copy_changes(piece, weight)
             elif whole.requires_grad or may_be_edited(whole, shard, weight):
                 weights.append(weight)
                 pieces.append(piece)
+        for name, piece in self._divided.items():
+            if piece.dtype == (weight := self._shard_of(name).weight.data).dtype:
+                weights.append(weight)
+                pieces.append(piece)
+            else:
+                _copy_changes(piece, weight)
         if pieces:
             foreach_copy_(weights, pieces)
 
     def _enter(self, unit: nn.Module, inputs: Any) -> None:
         self._entered = True
-        if not self._homes:
+        if not self._wholes:
             for name, slot in self.slots.items():
                 whole, shard = getattr(*slot), self._shard_of(name)
+                if shard.in_part is not None:
+                    self._divided[name] = shard.in_part.cut(local(whole).data).view_as(shard.weight)
+                self._wholes[name] = whole
                 if not is_plain(whole):
                     continue
                 # Through `.data`, so that autograd does not take the copying for a change.

@@ -20,7 +20,6 @@ from evtrain.parallel.turns import Turns, outside_inference_mode
 from evtrain.torch_internals import local, unmark_sharded
 
 # Methods of transformers and peft that read or write all weights, and would find only shards.
-_NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
 # What autograd and the backends say of a gradient in a shard's shape.
 _WRONG_SHAPE = ("but expected shape compatible with", "whose size is not same as the params")
 # torch 2.11 has only the second name, at which later versions warn.
@@ -55,7 +54,7 @@ class GatheringLayout(ShardedLayout):
 
     def bind(self, shards: dict[str, Shard]) -> None:
         if not self._shards:
-            self._guard_whole_weights()
+            self.guard_whole_weights()
             self.follow_generation(self.model)
         self._sizes = {id(self.parameters[name]): s.shape.numel() for name, s in shards.items()}
         super().bind(shards)
@@ -124,7 +123,7 @@ class GatheringLayout(ShardedLayout):
                     output = method(*args, **kwargs)
                     self.turns.pause()
                     return output
-                self.world.exchange("generate() of a sharded model", None)
+                self.world.distinct("generate() of a sharded model", None)
                 self.catch_up()
                 with torch.no_grad():
                     return self.call(lambda model, batch: method(*args, **kwargs), None)
@@ -135,45 +134,6 @@ class GatheringLayout(ShardedLayout):
             if callable(getattr(type(module), "generate", None)):
                 vars(module)["generate"] = followed(module.generate)  # type: ignore[arg-type]
                 unmark_sharded(module)
-
-    def _guard_whole_weights(self) -> None:
-        """A module's own ways of saving and merging would take its shards for its weights."""
-        names = {id(self.parameters[name]): name for name in self.names}
-
-        def require_whole(module: nn.Module, action: str, dtensors_will_do: bool) -> None:
-            for parameter in module.parameters():
-                name = names.get(id(parameter))
-                held = parameter if dtensors_will_do else local(parameter)
-                is_dtensor = held is not parameter
-                if name and (is_dtensor or held.numel() != self.shape(name).numel()):
-                    raise ConfigError(
-                        f"{action}() needs whole weights, and {self.lockstep} holds only a shard "
-                        f"of {name}. On all ranks, call trainer.export(path), with merge=True to "
-                        "merge an adapter, or trainer.full_state_dict()."
-                    )
-
-        def check_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-            if not keep_vars:
-                require_whole(module, "state_dict", dtensors_will_do=True)
-
-        def guarded(module: nn.Module, action: str) -> Callable[..., Any]:
-            method = getattr(module, action)
-
-            @wraps(method)
-            def check_first(*args: Any, **kwargs: Any) -> Any:
-                if kwargs.get("state_dict") is None:
-                    require_whole(module, action, dtensors_will_do=False)
-                with self.unwrapped():
-                    return method(*args, **kwargs)
-
-            return check_first
-
-        with self.unwrapped():
-            for module in self.model.modules():
-                module.register_state_dict_pre_hook(check_state)
-                for action in _NEED_WHOLE_WEIGHTS:
-                    if hasattr(type(module), action):
-                        vars(module)[action] = guarded(module, action)
 
     def layer_of(self, error: BaseException) -> tuple[str, nn.Module]:
         """The innermost of the model's modules that was running when `error` was raised."""

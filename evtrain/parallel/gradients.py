@@ -78,7 +78,7 @@ class Gradients:
         self._lent = True
         handlers(event)
         if sharded:  # so that a rank whose handler called for the others gets an error, not a hang
-            self._layout.world.exchange("the handlers of the gradients", None)
+            self._layout.world.distinct("the handlers of the gradients", None)
         self._lent = False
 
     def scale(self, factor: Tensor | float) -> None:
@@ -149,7 +149,7 @@ class Gradients:
         if name not in self._layout.parameters:
             raise unknown("parameter", name, self._layout.parameters)
         if self._layout.sharded:
-            self._layout.world.exchange(purpose, None)
+            self._layout.world.distinct(purpose, None)
 
 
 @functools.lru_cache

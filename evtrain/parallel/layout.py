@@ -17,7 +17,7 @@ from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.regions import Region
 from evtrain.distributed.world import World
-from evtrain.parallel.stepping import ELEMENTWISE, SharedDraws, WholeReductions
+from evtrain.parallel.stepping import ELEMENTWISE, MixedTensors, SharedDraws, WholeReductions
 from evtrain.torch_internals import (
     COMPILED_CHILD,
     foreach_norm,
@@ -63,6 +63,8 @@ class Shard:
     weight: Tensor
     held: Tensor | None
     owner: bool = True
+    # For a parameter that a model group divides: the piece, inside this rank's part.
+    in_part: Region | None = None
 
     @classmethod
     def run(
@@ -224,15 +226,16 @@ class Layout:
 
     def step_optimizer(self, optimizer: Optimizer, *closure: Any) -> None:
         """`optimizer.step()`, with the result that it would have on one process."""
-        if type(optimizer) in ELEMENTWISE:
+        is_mixed = self.mesh.model_size > 1
+        if type(optimizer) in ELEMENTWISE and not is_mixed:
             optimizer.step(*closure)
             return
         with ExitStack() as stack:
             if self.draws is not None and not closure:  # a closure's dropout is the rank's own
                 stack.enter_context(self.draws.in_use())
             held = (group["params"][0] for group in optimizer.param_groups if group["params"])
-            if any(local(tensor) is not tensor for tensor in held):
-                stack.enter_context(WholeReductions())
+            if is_mixed or any(local(tensor) is not tensor for tensor in held):
+                stack.enter_context(MixedTensors() if is_mixed else WholeReductions())
             optimizer.step(*closure)
 
     def call(self, fn: LossFunction, batch: Any) -> Any:

@@ -30,18 +30,23 @@ class Idle(Optimizer):
         return None
 
 
-def take_over(trainer: ModelOwner, backend: str, *, stand_ins: bool = False) -> None:
+def take_over(
+    trainer: ModelOwner, backend: str, *, stand_ins: bool = False, divided: bool = False
+) -> None:
     """Refuse what no sharded run can do, then mark the model and optimizers as changed for good.
 
-    With `stand_ins`, the model's own `p.grad` is not what the optimizers step on.
+    With `stand_ins`, the model's own `p.grad` is not what the optimizers step on. With
+    `divided`, the backend can hold a model that several ranks share.
     """
-    if trainer.mesh.model_size > 1:
-        raise ConfigError(f"{backend} cannot run beside a pack that divides the model. Use DDP().")
+    if trainer.mesh.model_size > 1 and not divided:
+        raise ConfigError(
+            f"{backend} cannot run beside a pack that divides the model. Use DDP() or FSDP()."
+        )
     for optimizer in trainer.optimizers:
         if needs_closure(optimizer):
             raise ConfigError(
                 f"{type(optimizer).__name__} works on all parameters as one vector, which "
-                f"{backend} divides among the ranks. Use DDP()."
+                f"{backend} divides among the ranks. Use DDP() with a whole model."
             )
     for replacer in trainer.bus.plan.handlers(trainer.bus.resolve("optimizer_step"), "replace"):
         if stand_ins and not replacer.options.get("on_shards"):
@@ -87,8 +92,8 @@ def _require(trainer: ModelOwner, trial: Callable[[Any, torch.device], bool], fa
         except Exception as error:  # it rejects such tensors, which is the same answer
             cause = error
         raise ConfigError(
-            f"{type(optimizer).__name__} {fault}. Use DDP(), or an optimizer that treats each "
-            "entry alone, such as AdamW."
+            f"{type(optimizer).__name__} {fault}. Use DDP() with a whole model, or an "
+            "optimizer that treats each entry alone, such as AdamW."
         ) from cause
 
 

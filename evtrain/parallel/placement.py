@@ -15,9 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from evtrain import torch_internals
+from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.randomness import random_state_kept, seed_all
 from evtrain.errors import ConfigError, unfit_signature
 from evtrain.parallel.blocks import find_blocks
+from evtrain.parallel.buffers import writable
 from evtrain.parallel.drift import checksum
 from evtrain.parallel.layout import ModelOwner
 from evtrain.parallel.meta import NotingWrites, Write, count_writes, take_writes
@@ -31,12 +33,17 @@ _reset_at: dict[int, int] = {}
 
 
 def place(
-    trainer: ModelOwner, blocks: Sequence[nn.Module] = (), *, broadcast: bool = False
+    trainer: ModelOwner,
+    blocks: Sequence[nn.Module] = (),
+    *,
+    broadcast: bool = False,
+    devices: Any = None,
 ) -> Iterator[nn.Module]:
     """Yield each block, then the model, once its tensors are real and on the device.
 
     A sharding pack shards each before it asks for the next, so that no rank holds the whole
-    model. With `broadcast`, the data-parallel group gets its first rank's parameters.
+    model. With `broadcast`, all ranks get the first one's parameters. With `devices`, the
+    DeviceMesh of the ranks that share a model, they then divide what a pack has planned.
     """
     model, world, mesh = trainer.model, trainer.world, trainer.mesh
     names = {module: name for name, module in model.named_modules()}
@@ -46,16 +53,20 @@ def place(
 
     def bring(modules: list[nn.Module]) -> None:
         _make_real(trainer, {names[module]: module for module in modules}, seed, built)
-        if broadcast and mesh.data_size > 1:
+        if broadcast:
             own = (p for module in modules for p in module.parameters(recurse=False))
             for parameter in dict.fromkeys(own):
-                dense = parameter.data.contiguous()
-                dist.broadcast(dense, mesh.world_rank(0), mesh.data_group(dense.device))
-                if not parameter.is_contiguous():
-                    parameter.data.copy_(dense)
+                copy_first_ranks(parameter, mesh)
+        if devices is not None:
+            # The data-parallel group agrees on its buffers later.
+            for buffer in (b for module in modules for b in module.buffers(recurse=False)):
+                if writable(buffer):
+                    _broadcast(buffer, mesh.model_group(buffer.device))
+            if mesh.divide is not None:
+                mesh.divide(modules, devices)
 
     # The same order with no sharding, so that all backends start from the same weights.
-    units = blocks or (find_blocks(model, untied=True) if is_meta else [])
+    units = blocks or (find_blocks(model, untied=True) if is_meta or devices is not None else [])
     # The rest goes first, so that its initialisers meet the blocks as meta tensors, not as shards.
     bring(list(_unplaced(model, set(units))))
     done: set[nn.Module] = set()
@@ -63,10 +74,26 @@ def place(
         bring(list(_unplaced(unit, done)))
         if blocks:
             yield unit
+        if blocks or devices is not None:
             _return_freed_memory()
-    if not blocks:
+    if not blocks and devices is None:
         model.to(trainer.device)  # for modules that move other tensors in their own `_apply`
     yield model
+
+
+def copy_first_ranks(parameter: Tensor, mesh: Mesh) -> None:
+    """Give a whole parameter rank 0's values. Call it on all ranks together."""
+    if mesh.model_size > 1:
+        _broadcast(parameter, mesh.model_group(parameter.device))
+    if mesh.data_size > 1:
+        _broadcast(parameter, mesh.data_group(parameter.device))
+
+
+def _broadcast(tensor: Tensor, group: Any) -> None:
+    dense = tensor.data.contiguous()
+    dist.broadcast(dense, group=group, group_src=0)
+    if not tensor.is_contiguous():
+        tensor.data.copy_(dense)
 
 
 def _return_freed_memory() -> None:
@@ -247,7 +274,8 @@ def _refuse_unless_loaded(module: nn.Module, path: str, tensor: Tensor) -> None:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def check(module: nn.Module, inputs: Any, output: Any) -> None:
-        if int(checksum(getattr(module, path.rpartition(".")[2]))) == wrong:
+        now = getattr(module, path.rpartition(".")[2])
+        if int(checksum(now.full_tensor() if hasattr(now, "full_tensor") else now)) == wrong:
             raise ConfigError(
                 f"A constructor changed {path} on the meta device, in a way that cannot be "
                 f"repeated. {_REMEDY} Inside a pack's init_context(), nn.init calls are kept."

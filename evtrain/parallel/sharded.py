@@ -1,6 +1,8 @@
 """Norms, whole tensors and optimizer state, written once over a backend's shards."""
 
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ from evtrain.parallel.drift import Drift
 from evtrain.parallel.layout import Layout, ModelOwner, Shard
 from evtrain.parallel.optimizers import adopt_state, rebind
 from evtrain.parallel.usage import Usage
-from evtrain.torch_internals import foreach_norm
+from evtrain.torch_internals import foreach_norm, local
+
+_NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
 
 
 class Objective(nn.Module):
@@ -27,6 +31,22 @@ class Objective(nn.Module):
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
+
+
+class DataWatch:
+    """A DTensor ignores an assignment to its `data`, and shows it only by a new empty storage."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._seen = {name: (each, each.untyped_storage()) for name, each in tensors.items()}
+
+    def check(self) -> None:
+        for name, (tensor, storage) in self._seen.items():
+            if tensor.untyped_storage() is not storage:
+                self._seen[name] = tensor, tensor.untyped_storage()
+                raise ConfigError(
+                    f"{name}.data was assigned, which has no effect on a DTensor. Change it in "
+                    "place, as with copy_()."
+                )
 
 
 class ShardedLayout(Layout):
@@ -58,7 +78,7 @@ class ShardedLayout(Layout):
         """Point the optimizers at `shards`. On a later call, their state moves to the new ones."""
         before, self._shards = self._shards, shards
         moved = {name for name, old in before.items() if not _same_piece(old, shards[name])}
-        moved = set().union(*self.world.exchange("dividing parameters", moved))
+        moved = set().union(*self.world.distinct("dividing parameters", moved))
         for name in (name for name in shards if name in moved):
             self._move(name, before[name], shards[name])
         for name, optimizer in list(self._early_state):
@@ -101,6 +121,45 @@ class ShardedLayout(Layout):
                     f"there. {remedy}, or use DDP()."
                 )
             allowed = [dtype]
+
+    def guard_whole_weights(self) -> None:
+        """A module's own ways of saving and merging would take its shards for its weights."""
+        names = {id(self.parameters[name]): name for name in self.names}
+
+        def require_whole(module: nn.Module, action: str, dtensors_will_do: bool) -> None:
+            for parameter in module.parameters():
+                name = names.get(id(parameter))
+                held = parameter if dtensors_will_do else local(parameter)
+                is_dtensor = held is not parameter
+                if name and (is_dtensor or held.numel() != self.shape(name).numel()):
+                    raise ConfigError(
+                        f"{action}() needs whole weights, and {self.lockstep or 'this rank'} "
+                        f"holds only a shard of {name}. On all ranks, call trainer.export(path), "
+                        "with merge=True to merge an adapter, or trainer.full_state_dict()."
+                    )
+
+        def check_state(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+            if not keep_vars:
+                require_whole(module, "state_dict", dtensors_will_do=True)
+
+        def guarded(module: nn.Module, action: str) -> Callable[..., Any]:
+            method = getattr(module, action)
+
+            @wraps(method)
+            def check_first(*args: Any, **kwargs: Any) -> Any:
+                if kwargs.get("state_dict") is None:
+                    require_whole(module, action, dtensors_will_do=False)
+                with self.unwrapped():
+                    return method(*args, **kwargs)
+
+            return check_first
+
+        with self.unwrapped():
+            for module in self.model.modules():
+                module.register_state_dict_pre_hook(check_state)
+                for action in _NEED_WHOLE_WEIGHTS:
+                    if hasattr(type(module), action):
+                        vars(module)[action] = guarded(module, action)
 
     def watch_usage(self) -> None:
         if self._usage is not None:
@@ -192,11 +251,7 @@ class ShardedLayout(Layout):
             own.copy_(torch.linalg.vector_norm(norms, norm_type))
         if self.world.size == 1:
             return own[0]
-        # Gathered rather than summed, so that every rank computes the very same number.
-        ranks = own.new_empty(self.world.size)
-        dist.all_to_all_single(ranks, own.repeat(len(ranks)), group=self.world.group_for(own))
-        norm: Tensor = torch.linalg.vector_norm(ranks, norm_type)
-        return norm
+        return _combined_norm(own, norm_type, self.world.group_for(own))
 
     def read_gradient(self, name: str) -> Tensor | None:
         shard = self._shards[self.canonical[name]]
@@ -275,6 +330,19 @@ class ShardedLayout(Layout):
         theirs, keys = max(ranks, key=lambda rank: len(rank[0]))
         whole = {key: self.assemble(shard, pieces.get(key, shard.weight)) for key in keys}
         return {**theirs, **others, **whole}
+
+
+def _combined_norm(own: Tensor, order: float, group: Any) -> Tensor:
+    """The norm of the ranks' norms. An all-reduce works it out once, and so all get the same."""
+    if order == math.inf:
+        # A backend's maximum may pass over a NaN, so that travels as a flag.
+        pair = torch.cat([own.nan_to_num(0.0, math.inf), own.isnan()])
+        dist.all_reduce(pair, dist.ReduceOp.MAX, group)
+        return pair[0].masked_fill(pair[1] > 0, math.nan)
+    # In 64 bits, where the power of a finite norm is finite too.
+    total = own.double().pow_(order)
+    dist.all_reduce(total, group=group)
+    return total.pow_(1 / order).to(own.dtype)[0]
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

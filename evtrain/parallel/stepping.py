@@ -1,8 +1,10 @@
 """What an optimizer that was written for one process needs around its step on several."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +45,53 @@ class WholeReductions(TorchFunctionMode):
             # Each rank has rounded its share to 16 bits, which one process does only to the sum.
             result = function(*map_tensors(_replicated, args), **(kwargs or {}))
         return _finished(result)
+
+
+class MixedTensors(WholeReductions):
+    """Lets one optimizer hold DTensors of several meshes, beside plain tensors.
+
+    torch refuses an operation on such a mix. One on lists runs once for each kind of tensor, and
+    any other gets the plain value of each DTensor that is whole on this rank.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        run, name = partial(self._run, function, types, kwargs or {}), function.__name__
+        if not name.startswith(("_foreach_", "_fused_")):
+            return run(args)
+        kinds = defaultdict(list)
+        for index, tensor in enumerate(args[0]):
+            kinds[_mesh_of(tensor)].append(index)
+        results: dict[int, Tensor] = {}
+        for indices in kinds.values():
+            own = [_picked(each, indices) for each in args]
+            results.update(zip(indices, run(own) or (), strict=False))
+        return [results[index] for index in sorted(results)]
+
+    def _run(self, function: Any, types: Any, kwargs: Any, args: Sequence[Any]) -> Any:
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, args)
+        if len(set(map(_mesh_of, tensors))) > 1:
+            # A number can join any mesh. Larger ones must stay as they are beside a divided one.
+            are_whole = all(map(_is_whole, tensors))
+            args = map_tensors(
+                lambda t: local(t) if are_whole or (_is_whole(t) and not t.ndim) else t, args
+            )
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _picked(argument: Any, indices: list[int]) -> Any:
+    is_list = isinstance(argument, list | tuple) and argument
+    return [argument[index] for index in indices] if is_list else argument
+
+
+def _mesh_of(tensor: Tensor) -> Any:
+    return getattr(tensor, "device_mesh", None)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return all(each.is_replicate() for each in getattr(tensor, "placements", ()))
 
 
 def _on_local_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from evtrain.distributed.randomness import random_state_kept, seed_all
-from evtrain.parallel.stepping import WholeReductions
+from evtrain.parallel.stepping import MixedTensors, WholeReductions
+from evtrain.torch_internals import local
 
 Group = dict[str, Any]
 # Some optimizers treat a matrix differently from 128 rows on, or start in earnest after 5 steps.
@@ -52,10 +53,11 @@ def works_on(optimizer: Optimizer, device: torch.device, shard: Callable[[Tensor
     """Whether it gives the same on the DTensors that `shard` makes, up to 16-bit rounding."""
     for group in _distinct_groups(optimizer):
         # Some operations work only on tensors that divide evenly.
-        ranks = shard(torch.zeros(1, device=device)).device_mesh.size()  # type: ignore[attr-defined]
+        ranks = shard(torch.zeros(1, 1, device=device)).device_mesh.size()  # type: ignore[attr-defined]
         is_even = all(p.ndim and len(p) % ranks == 0 for p in group["params"])
         data = _data(_ranks_in(group), device, ranks if is_even else 1)
-        sharded = [each.full_tensor() for each in _weights(_train(optimizer, group, data, shard))]
+        weights = _weights(_train(optimizer, group, data, shard))
+        sharded = [each if local(each) is each else each.full_tensor() for each in weights]
         if _distance(sharded, _weights(_train(optimizer, group, data)), data) > 0.05:
             return False
     return True
@@ -132,6 +134,7 @@ def _train(
 ) -> Any:
     """A twin that has been trained on this data."""
     parameters = [nn.Parameter(make(each[0].contiguous())) for each in data]
+    mode = MixedTensors if any(local(p) is p for p in parameters) else WholeReductions
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
     # A warm-up may have set the rate to zero, at which any optimizer would pass.
     small = copy.deepcopy(settings) | {"params": parameters, "lr": 0.05}
@@ -143,7 +146,7 @@ def _train(
         for step in range(1, len(data[0])):
             for parameter, each in zip(parameters, data, strict=True):
                 parameter.grad = make(each[step].contiguous())
-            with nullcontext() if make is torch.clone else WholeReductions():
+            with nullcontext() if make is torch.clone else mode():
                 twin.step()
     return twin
 

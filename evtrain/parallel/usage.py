@@ -36,7 +36,7 @@ class Usage:
         """The names that any rank used. `lockstep` names a backend that needs all ranks alike."""
         own = sum(1 << index for index in set(self.arrivals))
         order = zlib.crc32(array("I", self.arrivals))
-        ranks = self._world.exchange("finishing gradients", (own, order, stray))
+        ranks = self._world.distinct("finishing gradients", (own, order, stray))
         masks, orders, strays = zip(*ranks, strict=True)
         if any(strays):
             raise ConfigError(

@@ -358,7 +358,7 @@ class Trainer(Verbs):
                     )
                 self.declarations[kind] = declaration
         if (divided := self.declared(ModelParallel)) is not None:
-            self.mesh = Mesh(self.world, divided.size)
+            self.mesh = Mesh(self.world, divided.size, divided.divide)
         if self._window is not None:
             self.accumulate = per_rank_count(self._window, self.mesh.data_size)
         self.packs += packs

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from evtrain_plugins.summary import Summary as Summary
     from evtrain_plugins.summary import summarize as summarize
     from evtrain_plugins.teacher import Teacher as Teacher
+    from evtrain_plugins.tensor_parallel import TensorParallel as TensorParallel
     from evtrain_plugins.tracing import Trace as Trace
 
 _MODULES = {
@@ -76,6 +77,7 @@ _MODULES = {
     "SWA": "averaging",
     "Teacher": "teacher",
     "TensorBoard": "loggers",
+    "TensorParallel": "tensor_parallel",
     "TimeLimit": "stopping",
     "TorchMetrics": "scores",
     "Trace": "tracing",

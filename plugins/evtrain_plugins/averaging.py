@@ -275,4 +275,4 @@ def _renew_statistics(
             statistic.copy_(
                 trainer.world.reduce(statistic * norm.num_batches_tracked) / total.clamp(min=1)
             )
-        norm.num_batches_tracked.copy_(total)
+        norm.num_batches_tracked.copy_(total // trainer.mesh.model_size)

@@ -24,6 +24,9 @@ from evtrain.concerns import Dtypes, Sharding
 from evtrain.errors import require_count
 from evtrain.events import BackwardEvent, PrepareEvent
 from evtrain.sharding import (
+    MODEL_DIMENSION,
+    Copies,
+    DataWatch,
     GatheringLayout,
     Narrowing,
     Objective,
@@ -34,6 +37,8 @@ from evtrain.sharding import (
     on_meta,
     place,
     require_runnable,
+    require_runnable_divided,
+    shard_of,
     take_over,
 )
 from evtrain.torch_internals import (
@@ -93,10 +98,10 @@ class FSDP(ShardingPack):
         return on_meta()
 
     def setup(self, trainer: Trainer) -> None:
-        if trainer.world.size % (self.shard_size or 1):
+        if trainer.mesh.data_size % (self.shard_size or 1):
             raise ConfigError(
-                f"FSDP's shard_size={self.shard_size} does not divide the {trainer.world.size} "
-                "ranks into equal groups. Choose one that does."
+                f"FSDP's shard_size={self.shard_size} does not divide the {trainer.mesh.data_size} "
+                "ranks that hold different batches into equal groups. Choose one that does."
             )
 
     @replace("prepare")
@@ -108,22 +113,6 @@ class FSDP(ShardingPack):
     def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
         with self._layout.differentiating(event.loss):
             self._layout.backward(proceed)
-
-
-class _DataWatch:
-    """A DTensor ignores an assignment to its `data`, and shows it only by a new empty storage."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._seen = {name: (each, each.untyped_storage()) for name, each in tensors.items()}
-
-    def check(self) -> None:
-        for name, (tensor, storage) in self._seen.items():
-            if tensor.untyped_storage() is not storage:
-                self._seen[name] = tensor, tensor.untyped_storage()
-                raise ConfigError(
-                    f"{name}.data was assigned, which has no effect under FSDP. Change it in "
-                    "place, as with copy_()."
-                )
 
 
 def _refuse_tensor_hooks(model: nn.Module) -> None:
@@ -143,16 +132,21 @@ class FSDPLayout(GatheringLayout):
     def __init__(self, trainer: Trainer, settings: FSDP) -> None:
         blocks = find_blocks(trainer.model, settings.blocks, untied=True)
         _refuse_tensor_hooks(trainer.model)
-        self._shard_size = settings.shard_size or trainer.world.size
-        replicas = trainer.world.size // self._shard_size
+        self._shard_size = settings.shard_size or trainer.mesh.data_size
+        replicas = trainer.mesh.data_size // self._shard_size
         trainer.world.ensure_process_group()
-        mesh = init_device_mesh(
-            trainer.device.type, (replicas, self._shard_size), mesh_dim_names=("replicate", "shard")
-        )
+        sizes = {"replicate": replicas, "shard": self._shard_size}
+        if is_divided := trainer.mesh.model_size > 1:
+            sizes[MODEL_DIMENSION] = trainer.mesh.model_size
+        mesh = init_device_mesh(trainer.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        devices = mesh[MODEL_DIMENSION] if is_divided else None
         sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
         require_runnable(trainer, "FSDP", sharded)
-        take_over(trainer, "FSDP")
+        if is_divided:
+            require_runnable_divided(trainer, devices)
+        take_over(trainer, "FSDP", divided=True)
         super().__init__(trainer)
+        self._copies = Copies(self.mesh, self.device)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
         # torch averages the replicas during each backward pass. Its way of putting that off loses
@@ -165,11 +159,12 @@ class FSDPLayout(GatheringLayout):
             self._narrowable = Narrowing(self.model, self.parameters, self.turns.news.add).names
         self._narrowed: set[str] = set()
         options: dict[str, Any] = {
-            "mesh": mesh if each_pass else mesh["shard"],
+            "mesh": mesh["replicate", "shard"] if each_pass else mesh["shard"],
             "offload_policy": offload if settings.offload else OffloadPolicy(),
         }
         self.root = Objective(self.model)
-        for unit in place(trainer, blocks, broadcast=True):
+        for unit in place(trainer, blocks, broadcast=True, devices=devices):
+            self.parameters.update(self.named_parameters() if is_divided else ())
             for parameter in unit.parameters():
                 if not parameter.ndim:  # fully_shard needs a row to split
                     parameter.data = parameter.data.reshape(1)
@@ -186,7 +181,8 @@ class FSDPLayout(GatheringLayout):
                 fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
             for name in slots:
                 # torch has replaced it, but the optimizer and the user's own lists still hold it.
-                self.parameters[name].data = self.parameters[name].new_empty(0)
+                whole = local(self.parameters[name])
+                whole.data = whole.new_empty(0)
         self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         self._awaiting_backward = False
         # During a backward pass: the gathered parameters of the blocks that it has called again.
@@ -204,18 +200,18 @@ class FSDPLayout(GatheringLayout):
         self.turns.on_rejoin = self._rejoin
         self.track()
         self.bind(self.reshard())
-        self._weights_watch, self._gradients_watch = _DataWatch(self.parameters), _DataWatch({})
+        self._weights_watch, self._gradients_watch = DataWatch(self.parameters), DataWatch({})
 
     def reshard(self) -> dict[str, Shard]:
         shards = {}
-        replica, position = divmod(self.world.rank, self._shard_size)
+        replica, position = divmod(self.mesh.data_rank, self._shard_size)
         for name in self.names:
             parameter = self.parameters[name]
-            rows = -(-len(parameter) // self._shard_size)
-            start = min(position * rows, len(parameter)) * parameter.shape[1:].numel()
             held = parameter if name in self.assigned else None
-            weight = local(parameter).detach()
-            shards[name] = Shard.run(self._shapes[name], start, weight, held, owner=replica == 0)
+            shard = shard_of(parameter, held, self.mesh, position, self._shard_size)
+            shard.shape, shard.owner = self._shapes[name], shard.owner and not replica
+            shards[name] = shard
+        self._copies.note({name: self.parameters[name] for name in self.names})
         return shards
 
     def refresh(self) -> None:
@@ -331,8 +327,9 @@ class FSDPLayout(GatheringLayout):
         super().finish_gradients()
         if self._replicas is not None:
             self._average_replicas(self._replicas)
+        self._copies.level(self.parameters)
         gradients = {f"{name}.grad": p.grad for name, p in self.parameters.items()}
-        self._gradients_watch = _DataWatch({k: g for k, g in gradients.items() if g is not None})
+        self._gradients_watch = DataWatch({k: g for k, g in gradients.items() if g is not None})
 
     def _average_replicas(self, group: dist.ProcessGroup) -> None:
         """One unit at a time, so that the copy stays small."""
@@ -350,7 +347,7 @@ class FSDPLayout(GatheringLayout):
             # From torch 2.13, this also recovers from an error in the middle of a pass.
             getattr(self.root, "reset_iter_state", self.publish)()
         super().drop_gradients()
-        self._gradients_watch = _DataWatch({})
+        self._gradients_watch = DataWatch({})
 
     def has_other_parameters(self) -> bool:
         if self._awaiting_backward:  # gathered parameters stand in the place of the shards

@@ -14,7 +14,7 @@ from evtrain import ConfigError, Layout, Pack, Trainer, replace, torch_internals
 from evtrain.concerns import Sharding
 from evtrain.errors import unknown
 from evtrain.events import BackwardEvent, LossFunction, PrepareEvent
-from evtrain.sharding import Drift, place
+from evtrain.sharding import DividedLayout, Drift, copy_first_ranks, place
 from evtrain_plugins.ddp.buckets import Buckets
 
 _PASSED_ON = (
@@ -87,11 +87,14 @@ class DDP(Pack):
             raise ConfigError(
                 f"DDP's process_group is not the data-parallel ranks, {peers}. Leave it out."
             )
+        if trainer.mesh.model_size > 1:  # torch's DistributedDataParallel takes no DTensors
+            self._layout: Averaging = DividedReplicas(trainer, self._options.get("bucket_cap_mb"))
+            return self._layout
         list(place(trainer, broadcast=True))
         # NCCL cannot reduce sparse gradients, which the buckets make dense.
         needs_buckets = trainer.device.type != "cpu" and _with_sparse_gradients(trainer.model)
         if self._uses_torch and not needs_buckets:
-            self._layout: ReplicatedLayout = TorchLayout(trainer, self._options)
+            self._layout = TorchLayout(trainer, self._options)
         else:
             self._layout = ReplicatedLayout(trainer, self._options.get("bucket_cap_mb"))
         return self._layout
@@ -104,26 +107,20 @@ class DDP(Pack):
             proceed()
 
 
-class ReplicatedLayout(Layout):
-    """Whole tensors on every rank of the data-parallel group."""
+class Averaging(Layout):
+    """The ranks of a data-parallel group hold the same tensors, and average their gradients."""
 
     # After a backward pass that has averaged: the parameters that this rank had no gradient for,
     # and whether some gradient came too late.
     _reduced: tuple[list[Tensor], bool] | None = None
 
     def __init__(self, trainer: Trainer, bucket_mb: float | None = None) -> None:
-        self._bucket_mb, self._equal = bucket_mb, set(trainer.model.parameters())
+        self._bucket_mb = bucket_mb
         self._drift = Drift(trainer.model, trainer.mesh)
         super().__init__(trainer)
 
     def track(self) -> None:
         super().track()
-        for parameter in self.model.parameters():
-            if parameter not in self._equal:  # it has joined since, with each rank's own values
-                dense, group = parameter.data.contiguous(), self.mesh.data_group(parameter.device)
-                dist.broadcast(dense, self.mesh.world_rank(0), group)
-                parameter.data.copy_(dense)
-        self._equal = set(self.model.parameters())
         self._trainable: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         if old := vars(self).pop("_buckets", None):
             old.close()
@@ -168,6 +165,36 @@ class ReplicatedLayout(Layout):
         super().drop_gradients()
         self._reduced = None
         self._drift.clear()
+
+
+class ReplicatedLayout(Averaging):
+    """Whole tensors on every rank."""
+
+    def __init__(self, trainer: Trainer, bucket_mb: float | None = None) -> None:
+        self._equal = set(trainer.model.parameters())
+        super().__init__(trainer, bucket_mb)
+
+    def track(self) -> None:
+        super().track()
+        for parameter in self.model.parameters():
+            if parameter not in self._equal:  # it has joined since, with each rank's own values
+                copy_first_ranks(parameter, self.mesh)
+        self._equal = set(self.model.parameters())
+
+
+class DividedReplicas(Averaging, DividedLayout):
+    """Each group of ranks that shares a model is one replica."""
+
+    def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
+        if self.mesh.data_size > 1:
+            super().reduce_during(event, backward)
+        else:
+            backward()
+
+    def finish_gradients(self) -> None:
+        if self.mesh.data_size > 1:
+            Averaging.finish_gradients(self)
+        DividedLayout.finish_gradients(self)
 
 
 class _Gate(nn.Module):

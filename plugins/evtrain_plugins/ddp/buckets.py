@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from evtrain.torch_internals import foreach_copy_
+from evtrain.torch_internals import foreach_copy_, local
 
 # torch's default: large enough to fill the link, and small enough to start early.
 BUCKET_BYTES = 25 * 2**20
@@ -25,13 +25,14 @@ ONE_HOP_BYTES = 4 * 2**20
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
+        parts = list(map(local, parameters))
+        sizes = [part.numel() for part in parts]
         # The gradients, and then an entry for each that says whether there was one.
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
+        self.flat = parts[0].new_zeros(sum(sizes) + len(sizes))
         *pieces, self.used = self.flat.split([*sizes, len(sizes)])
         self.views = [
-            piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for parameter, piece in zip(parameters, pieces, strict=True)
+            piece.as_strided(part.shape, torch.empty_like(part, device="meta").stride())
+            for part, piece in zip(parts, pieces, strict=True)
         ]
         self.awaited: set[int] = set()
 
@@ -44,7 +45,7 @@ class _Bucket:
                 view.zero_()
             else:
                 views.append(view)
-                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+                gradients.append(gradient.to_dense() if gradient.is_sparse else local(gradient))
                 parameter.grad = None
         if views:
             foreach_copy_(views, gradients)
@@ -166,10 +167,25 @@ class Buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                 if parameter.grad is not None:
                     late.add(id(parameter))
-                    view.add_(parameter.grad)
+                    view.add_(local(parameter.grad))
                 # Never the view itself, whose `data` a handler might assign.
-                parameter.grad = view.to_sparse(1) if parameter in self._sparse else view.detach()
+                parameter.grad = (
+                    view.to_sparse(1)
+                    if parameter in self._sparse
+                    else _like(parameter, view.detach())
+                )
         return late
+
+
+def _like(parameter: Any, part: Tensor) -> Tensor:
+    """This rank's part of a gradient, as a DTensor if its parameter is one."""
+    if local(parameter) is parameter:
+        return part
+    mesh, shape, stride = parameter.device_mesh, parameter.shape, parameter.stride()
+    whole: Tensor = type(parameter).from_local(
+        part, mesh, parameter.placements, shape=shape, stride=stride
+    )
+    return whole
 
 
 def _in_buckets(parameters: list[Tensor], limit: float) -> Iterator[list[Tensor]]:
@@ -177,8 +193,8 @@ def _in_buckets(parameters: list[Tensor], limit: float) -> Iterator[list[Tensor]
     for parameter in parameters:
         members, size = filling.pop(parameter.dtype, ([], 0))
         members.append(parameter)
-        if size + parameter.nbytes >= limit:
+        if size + local(parameter).nbytes >= limit:
             yield members
         else:
-            filling[parameter.dtype] = members, size + parameter.nbytes
+            filling[parameter.dtype] = members, size + local(parameter).nbytes
     yield from (members for members, _ in filling.values())

@@ -152,7 +152,7 @@ class EngineLayout(ShardedLayout):
         """Wrappers and hooks work on the model's own tensors, and the optimizer on shards."""
         self.adopt_edits()
         hooked = torch_internals.has_step_hooks(optimizer)
-        in_view = self.world.exchange("the optimizer step", (hooked, wrapped))
+        in_view = self.world.distinct("the optimizer step", (hooked, wrapped))
         hooked, self._in_view = any(theirs for theirs, _ in in_view), any(map(any, in_view))
         with ExitStack() as hooks:
             if hooked:

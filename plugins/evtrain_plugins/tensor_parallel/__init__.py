@@ -1,0 +1,113 @@
+"""Tensor parallelism, on torch's `parallelize_module`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+
+from evtrain import ConfigError, Pack, Trainer, world, wrap
+from evtrain.concerns import ModelParallel
+from evtrain.errors import require_count, unknown
+from evtrain.events import BatchEvent, PrepareEvent
+from evtrain.sharding import on_meta
+from evtrain_plugins.tensor_parallel.checks import FirstPass
+from evtrain_plugins.tensor_parallel.plans import Entry, Plan, resolve
+from evtrain_plugins.tensor_parallel.styles import STYLES
+
+
+class TensorParallel(Pack):
+    """Divide the layers of one model among each run of `size` ranks, which get the same batches.
+
+    Args:
+        size: How many ranks share a model, usually those of one machine.
+        plan: Patterns of module names, each with one of torch's parallel styles or the name of
+            one. By default the model's own `tp_plan`, which most transformers models have.
+    """
+
+    def __init__(self, size: int, plan: Plan | None = None) -> None:
+        require_count("TensorParallel's size", size)
+        if not isinstance(plan, Mapping | None):
+            raise ConfigError(f"The plan is {plan!r}. Give a mapping from patterns to styles.")
+        for pattern, style in (plan or {}).items():
+            if not isinstance(pattern, str):
+                raise ConfigError(f"The plan has the key {pattern!r}. Give a pattern of names.")
+            if not isinstance(style, ParallelStyle) and style not in list(STYLES):
+                raise unknown("style", style, STYLES, f"It is the style of {pattern}.")
+        self.size, self.plan = size, plan
+        self._entries: dict[nn.Module, Entry] = {}
+        self._first_pass: FirstPass | None = None
+
+    def __repr__(self) -> str:
+        return f"TensorParallel({self.size})"
+
+    def declarations(self) -> list[object]:
+        return [ModelParallel(self.size, self._divide)]
+
+    def init_context(self) -> AbstractContextManager[None]:
+        """Modules built inside take no memory until they are initialised, block by block."""
+        return on_meta()
+
+    def setup(self, trainer: Trainer) -> None:
+        self._entries = resolve(trainer.model, self.plan, self.size)
+
+    def explain(self) -> list[str]:
+        """Its line in `trainer.explain()`."""
+        return [f"{len(self._entries)} layers, each across {self.size} ranks"]
+
+    @wrap("parallelize")
+    def choose_layers(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
+        """Again, since layers may have been converted. Each is divided once it has its weights."""
+        self.setup(event.trainer)
+        lines = [f"{name} {type(style).__name__}" for name, style, _ in self._entries.values()]
+        event.trainer.world.require_equal("tensor-parallel plans", lines)
+        # transformers writes its models for their own plans.
+        entries = {
+            layer: entry
+            for layer, entry in self._entries.items()
+            if self.plan or not type(entry.holder).__module__.startswith("transformers.")
+        }
+        self._first_pass = FirstPass(event.trainer, entries) if self.size > 1 else None
+        proceed()
+
+    @wrap("forward", fillers=True)
+    def check_first_pass(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        if not self._first_pass:
+            proceed()
+            return
+        event.eager = True
+        with self._first_pass.watching():
+            proceed()
+        self._first_pass = None
+
+    def _divide(self, modules: list[nn.Module], devices: DeviceMesh) -> None:
+        # By the whole parameter, so that tied layers stay tied.
+        divided: dict[nn.Parameter, nn.Parameter] = {}
+        for layer in filter(self._entries.__contains__, modules):
+            entry, before = self._entries[layer], dict(layer.named_parameters())
+            # The ranks have the same weights already, so each cuts out its own part.
+            parallelize_module(layer, devices, entry.style, src_data_rank=None)
+            for name, whole in before.items():
+                if (part := layer.get_parameter(name)) is not whole:
+                    _require_plain_placement(f"{entry.name}.{name}", part)
+                    part = divided.setdefault(whole, part.requires_grad_(whole.requires_grad))
+                    path, _, key = name.rpartition(".")
+                    setattr(layer.get_submodule(path), key, part)
+        for whole in divided:  # the optimizer and the user's own lists still hold it
+            whole.data, whole.grad = whole.new_empty(0), None
+
+
+def _require_plain_placement(name: str, parameter: Any) -> None:
+    if [type(each) for each in getattr(parameter, "placements", ())] not in ([Shard], [Replicate]):
+        raise ConfigError(
+            f"The style of {name} made it neither Shard(dim) nor Replicate(), so it could not be "
+            "saved. Use another style."
+        )
+
+
+def across_all_ranks() -> TensorParallel:
+    """The pack named "tensor-parallel": one model for the whole job, by its own plan."""
+    return TensorParallel(world().size)

@@ -1,0 +1,302 @@
+"""A model that is divided among ranks trains as it does on one process."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import evtrain
+from evtrain import ConfigError
+from evtrain_plugins import (
+    EMA,
+    SAM,
+    ActivationCheckpointing,
+    ClipNorm,
+    Compile,
+    Precision,
+    Pretrained,
+    TensorParallel,
+)
+from tests.conftest import on_ranks
+from tests.helpers import adam, assert_same, clip_norm, plain_loop, quiet, record, sgd
+from tests.sharding.backends import pack
+from tests.sharding.divided import (
+    GPT,
+    build,
+    divided,
+    from_transformers,
+    meshes,
+    next_token,
+    texts,
+)
+from tests.sharding.test_matrix import TOLERANCES
+
+pytestmark = pytest.mark.device
+soak = pytest.mark.soak
+
+
+def plain(trainer, model, **options):
+    window = trainer.accumulate * trainer.mesh.data_size
+    return plain_loop(model, texts(), window=window, loss=next_token, **options)
+
+
+def assert_copies_agree(trainer):
+    """`full_state_dict` takes each from one rank, and so could not tell."""
+    pieces = {(n, s.region): s.weight.cpu().tolist() for n, s in trainer.layout.shards().items()}
+    for theirs in trainer.world.all_gather(pieces):
+        assert all(pieces[key] == theirs[key] for key in pieces.keys() & theirs.keys())
+
+
+def check_parity(backend, kind, accumulate=2):
+    trainer = divided(build(kind), backend, packs=[ClipNorm(0.5)], accumulate=accumulate)
+    trainer.fit(texts())  # which ends with one row, and nothing for the other replica
+    expected = plain(trainer, build(kind), edit=clip_norm(0.5))
+    assert_same(trainer, expected)
+    assert_copies_agree(trainer)
+    shards = trainer.layout.shards()
+    parts = 2 * (trainer.mesh.data_size if backend in ("fsdp", "offload") else 1)
+    for name in (name for name in shards if name.endswith(("q.weight", "o_proj.weight"))):
+        assert shards[name].weight.untyped_storage().nbytes() == 16 * 16 * 4 // parts
+    whole = [texts().dataset[:][0].to(trainer.device)]
+    assert trainer.evaluate(texts())["loss"] == pytest.approx(next_token(expected, whole).item())
+    return trainer, expected
+
+
+@meshes()
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_a_transformers_model_follows_its_own_plan(backend, kind):
+    trainer, expected = check_parity(backend, kind)
+    prompt = torch.tensor([[3, 4, 5]], device=trainer.device)
+    ours, theirs = (m.generate(prompt, max_new_tokens=3) for m in (trainer.model, expected))
+    assert torch.equal(ours, theirs)
+
+
+@meshes("ddp", "fsdp")
+def test_a_model_written_by_hand(backend):
+    trainer, expected = check_parity(backend, "gpt")
+    logits = expected(texts().dataset[:][0].to(trainer.device)).cpu()
+    torch.testing.assert_close(torch.cat(trainer.predict(texts())), logits)
+
+
+@soak
+@pytest.mark.parametrize(
+    ("world_size", "backend", "accumulate"),
+    [(2, "fsdp", 2), (4, "hybrid", 1), (4, "hybrid", 2), (4, "offload", 2)],
+)
+def test_other_ways_to_shard(backend, accumulate):
+    check_parity(backend, "gpt", accumulate)
+
+
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+LATENT |= {"v_head_dim": 4, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+
+
+@soak
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["phi3", "gemma3_text", "olmo2", "mixtral", "deepseek_v3"])
+def test_the_other_styles_of_transformers(kind):
+    def model():
+        return from_transformers(kind, **(LATENT if kind == "deepseek_v3" else {}))
+
+    trainer = divided(model(), packs=[ClipNorm(0.5)], accumulate=2)
+    trainer.fit(texts())
+    assert_same(trainer, plain(trainer, model(), edit=clip_norm(0.5)))
+
+
+@meshes()
+def test_lora_layers_are_divided_with_their_base(backend):
+    peft = pytest.importorskip("peft")
+
+    def model():
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(build("llama"), config)
+
+    trainer = divided(model(), backend, packs=[ClipNorm(0.5)], accumulate=2)
+    trainer.fit(texts())
+    assert_same(trainer, plain(trainer, model(), edit=clip_norm(0.5)))
+
+
+@meshes()
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
+def test_precisions(backend, precision):
+    packs = [ClipNorm(0.5), Precision(precision, initial_scale=1024)]
+    trainer = divided(GPT(), backend, packs=packs, accumulate=2)
+    trainer.fit(texts())
+    actual = {name: value.float() for name, value in trainer.full_state_dict().items()}
+    expected = plain(trainer, GPT(), edit=clip_norm(0.5))
+    # The norms' weights are near 1, where 16 bits round twice as coarsely as the matrix allows for.
+    assert_same(actual, expected, TOLERANCES[precision] * (2 if "true" in precision else 1))
+
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "foreach": lambda model: torch.optim.AdamW(model.parameters(), 0.05, eps=0.1, foreach=True),
+    "fused": lambda model: torch.optim.AdamW(model.parameters(), 0.05, eps=0.1, fused=True),
+    "rmsprop": lambda model: torch.optim.RMSprop(model.parameters(), eps=0.1, foreach=True),
+    "adafactor": lambda model: torch.optim.Adafactor(model.parameters(), eps=(1e-3, 1e-3)),
+}
+
+
+@meshes()
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_holds_divided_and_whole_tensors_and_resumes(backend, name, tmp_path):
+    first, second = (
+        divided(GPT(), backend, OPTIMIZERS[name], without=["fused"], accumulate=2) for _ in range(2)
+    )
+    first.fit(texts(), steps=1)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    second.fit(texts(), epochs=1)
+    assert_same(second, plain(second, GPT(), optimizer=OPTIMIZERS[name]))
+
+
+@meshes()
+def test_gradients_can_be_read_changed_and_vetoed(backend):
+    def edit(model):
+        seen.append((model.blocks[0].down.weight.grad.clone(), clip_norm(1e9)(model)))
+        model.blocks[0].down.weight.grad *= ramp
+
+    def listen(event):
+        if event.step != 1:
+            heard.append((event.grad("blocks.0.down.weight"), event.grad_norm))
+        event.set_grad("blocks.0.down.weight", event.grad("blocks.0.down.weight") * ramp)
+
+    trainer, seen, heard = divided(GPT(), backend), [], []
+    ramp = torch.linspace(0, 2, 22, device=trainer.device)
+    trainer.on("pre_optimizer_step", listen)
+    is_last = trainer.world.rank == trainer.world.size - 1
+    trainer.veto("pre_optimizer_step", lambda event: "no" if is_last and event.step == 1 else None)
+    trainer.fit(texts())
+    assert_same(trainer, plain(trainer, GPT(), edit=edit, skip=[1]), 2e-6)
+    for (ours, norm), (theirs, expected) in zip(heard, seen, strict=True):
+        torch.testing.assert_close(ours, theirs)
+        assert norm == pytest.approx(expected.item(), rel=1e-5)
+
+
+@meshes()
+def test_freezing_averaging_and_recomputing(backend):
+    def drop(model):
+        if len(averages) < 2:
+            for parameter in model.blocks[0].parameters():
+                parameter.grad = None
+        averages.append(model.blocks[1].up.weight.detach().clone())
+
+    model, averages = GPT(), []
+    model.blocks[0].requires_grad_(False)
+    trainer = divided(model, backend, packs=[ema := EMA(0.5), ActivationCheckpointing()])
+    trainer.fit(data := texts(), steps=2)
+    trainer.unfreeze("blocks.0")
+    trainer.fit(data, epochs=1)
+    expected = plain(trainer, GPT(), edit=drop)
+    assert_same(trainer, expected)
+    average = averages[0]
+    for weight in [*averages[1:], expected.blocks[1].up.weight.detach()]:
+        average = average.lerp(weight, 0.5)
+    torch.testing.assert_close(ema.full_state_dict()["blocks.1.up.weight"], average.cpu())
+
+
+@soak
+@meshes()
+@pytest.mark.parametrize("kind", ["gpt", "qwen3"])
+def test_compiled_and_traced(backend, kind, tmp_path):
+    from evtrain.trace import Trace
+
+    packs = [Compile(backend="aot_eager", fullgraph=backend == "ddp"), ActivationCheckpointing()]
+    packs += [Trace(tmp_path), ClipNorm(0.5)]
+    trainer = divided(build(kind), backend, packs=packs, accumulate=2)
+    trainer.fit(texts())
+    assert "compiled graphs in a pass" in trainer.explain()
+    assert_same(trainer, plain(trainer, build(kind), edit=clip_norm(0.5)))
+
+
+@soak
+@pytest.mark.ranks(2)
+def test_sam_climbs_by_the_global_norm():
+    trainer, model = divided(GPT(), packs=[SAM()]), GPT()
+    whole = quiet(model, next_token, adam(model), packs=[SAM()])
+    trainer.fit(texts(12, 4))
+    whole.fit(texts(12, 2))
+    assert_same(trainer, whole)
+
+
+class Noisy:
+    """Augmentation by the global generators, or by one that is this rank's own."""
+
+    def __init__(self, private):
+        self.rows, self.draw = texts().dataset, random.Random() if private else random
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return [self.rows[index][0].roll(self.draw.randrange(7))]
+
+
+@meshes()
+@pytest.mark.parametrize("private", [False, True])
+def test_ranks_that_were_seeded_apart_get_the_same_batches_and_dropout(backend, private):
+    rank = evtrain.world().rank
+    random.seed(rank)
+    trainer = divided(GPT(seed=rank, dropout=0.5), backend)
+    assert_same(trainer, GPT(seed=0), tolerance=0)
+    trainer.on("post_step", lambda event: torch.manual_seed(rank + 10 * event.step) and None)
+    seen = record(trainer, "pre_backward", lambda e: (e.batch[0].tolist(), e.loss.item()))
+    trainer.fit(DataLoader(Noisy(private), 2, shuffle=True))
+    everyones = trainer.world.all_gather(seen)
+    assert everyones[0::2] == everyones[1::2]
+    assert_copies_agree(trainer)
+
+
+@meshes()
+def test_rounding_that_differs_between_the_ranks_does_not_add_up(backend):
+    def loss(model, batch):
+        return next_token(model, batch) + 1e-5 * rank * model.positions.sum()
+
+    rank = evtrain.world().rank % 2
+    trainer = divided(GPT(), backend, loss=loss)
+    trainer.fit(texts())
+    assert_copies_agree(trainer)
+
+
+@meshes()
+def test_a_model_from_the_meta_device_is_loaded_and_exported(backend, tmp_path):
+    source, world = build("qwen3"), evtrain.world()
+    if world.rank == 0:
+        source.save_pretrained(tmp_path / "source")
+    world.barrier()
+    with TensorParallel(2).init_context():
+        model = build("qwen3")
+    trainer = divided(model, backend, packs=[Pretrained(tmp_path / "source"), ClipNorm(0.5)])
+    trainer.fit(texts(), steps=2)
+    trainer.export(tmp_path / "out")
+    batches = list(texts())[: 2 * trainer.mesh.data_size]
+    plain_loop(source, batches, window=world.size // 2, loss=next_token, edit=clip_norm(0.5))
+    assert_same(type(source).from_pretrained(tmp_path / "out"), source)
+    with pytest.raises(ConfigError, match=r"needs whole weights"):
+        model.save_pretrained(tmp_path / "shards")
+
+
+def hop(folder, steps, backend=None):
+    model = GPT()
+    packs = [ClipNorm(0.5)]
+    if backend in ("ddp", "fsdp"):
+        trainer = divided(model, backend, packs=packs)
+    else:
+        trainer = quiet(model, next_token, packs=[*packs, *([pack(backend)] if backend else [])])
+    if folder.exists():
+        trainer.load(folder)
+    trainer.accumulate = 2 // trainer.mesh.data_size
+    trainer.fit(texts(40), steps=steps)
+    trainer.save(folder)
+    batches = list(texts(40))[: 2 * steps]
+    assert_same(trainer, plain_loop(GPT(), batches, window=2, loss=next_token, edit=clip_norm(0.5)))
+
+
+def test_a_run_hops_from_one_process_to_two_by_two_to_zero3_and_back(tmp_path):
+    pytest.importorskip("deepspeed")
+    hop(tmp_path / "run", 2)
+    on_ranks(4, hop, folder=tmp_path / "run", steps=4, backend="fsdp")
+    on_ranks(2, hop, folder=tmp_path / "run", steps=6, backend="zero3")
+    on_ranks(2, hop, folder=tmp_path / "run", steps=8, backend="ddp")
+    hop(tmp_path / "run", 10)
