@@ -32,7 +32,6 @@ from tests.sharding.divided import (
 )
 from tests.sharding.test_matrix import TOLERANCES
 
-pytestmark = pytest.mark.device
 soak = pytest.mark.soak
 
 

@@ -93,9 +93,9 @@ class TensorParallel(Pack):
             for name, whole in before.items():
                 if (part := layer.get_parameter(name)) is not whole:
                     _require_plain_placement(f"{entry.name}.{name}", part)
-                    part = divided.setdefault(whole, part.requires_grad_(whole.requires_grad))
+                    part.requires_grad_(whole.requires_grad)
                     path, _, key = name.rpartition(".")
-                    setattr(layer.get_submodule(path), key, part)
+                    setattr(layer.get_submodule(path), key, divided.setdefault(whole, part))
         for whole in divided:  # the optimizer and the user's own lists still hold it
             whole.data, whole.grad = whole.new_empty(0), None
 

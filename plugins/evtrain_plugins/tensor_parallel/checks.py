@@ -33,7 +33,8 @@ class FirstPass:
         self._trainer = trainer
         self._makers = {m for m, entry in entries.items() if leaves_output_divided(entry.style)}
         self._takers = {m for m, entry in entries.items() if takes_divided_input(entry.style, m)}
-        modules, kinds = dict(trainer.model.named_modules()), {}
+        modules = dict(trainer.model.named_modules())
+        kinds: dict[object, tuple[nn.Module, str]] = {}
         for name in (name for name, module in modules.items() if module in self._makers):
             while name:
                 module = modules[name := name.rpartition(".")[0]]
