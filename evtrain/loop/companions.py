@@ -35,7 +35,7 @@ def share_generators(mesh: Mesh) -> bool:
 def share_batches(mesh: Mesh, batches: list[Any], same_samples: bool) -> list[Any]:
     """The first rank's batches. With `same_samples`, only augmentation can have made others."""
     had_strayed = share_generators(mesh)
-    firsts = mesh.from_first([] if mesh.model_rank else to_device(batches, "cpu"))
+    firsts: list[Any] = mesh.from_first([] if mesh.model_rank else to_device(batches, "cpu"))
     differs = mesh.model_rank and _digest(firsts) != _digest(to_device(batches, "cpu"))
     if mesh.world.any(differs and not (same_samples or had_strayed)):
         raise ConfigError(

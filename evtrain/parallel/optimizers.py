@@ -39,9 +39,7 @@ def take_over(
     `divided`, the backend can hold a model that several ranks share.
     """
     if trainer.mesh.model_size > 1 and not divided:
-        raise ConfigError(
-            f"{backend} cannot run beside a pack that divides the model. Use DDP() or FSDP()."
-        )
+        raise ConfigError(f"{backend} cannot run beside a pack that divides the model. Use DDP().")
     for optimizer in trainer.optimizers:
         if needs_closure(optimizer):
             raise ConfigError(

@@ -38,7 +38,7 @@ def test_hybrid_sharding_averages_the_replicas_once_a_window(offload):
 
     calls = itertools.count()
     sharded, sent = train(FSDP(shard_size=2, offload=offload))
-    assert len(sent["allreduce"]) == 2 * 3  # for two updates of the root and its two blocks
+    assert len(sent["allreduce"]) == 2 * 4  # in two updates: the root, its two blocks and the norm
     assert len(sent["reduce_scatter"]) == 3 * (3 + 3 + 2)
     assert_same(sharded, train()[0])
 

@@ -1,6 +1,7 @@
 """Backend by precision by clipping by accumulation, against one process and one large batch."""
 
 import functools
+import math
 import re
 
 import pytest
@@ -18,6 +19,7 @@ from tests.helpers import (
     clip_norm,
     clip_value,
     decay,
+    line_trainer,
     mse,
     plain_loop,
     quiet,
@@ -105,3 +107,14 @@ def test_the_tolerances_would_notice_a_skipped_clip():
     for clipping in ("norm", "value"):
         with pytest.raises(AssertionError):
             assert_same(expected(clipping, 2), expected("none", 2), 3e-2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+@pytest.mark.parametrize("last", [3.0, math.inf, math.nan])
+def test_a_sharded_norm_is_the_same_on_all_ranks_and_keeps_nan(order, last):
+    trainer = line_trainer(4, packs=["fsdp"])
+    gradient = torch.tensor([1.0, -4.0, 2.0, last], device=trainer.device)
+    trainer.layout.write_gradient("w", gradient)
+    for norm in trainer.world.all_gather(trainer.layout.norm(order)):
+        torch.testing.assert_close(norm, gradient.norm(order), equal_nan=True)

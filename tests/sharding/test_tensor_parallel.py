@@ -1,6 +1,8 @@
 """A model that is divided among ranks trains as it does on one process."""
 
 import random
+from argparse import Namespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,21 +10,25 @@ from torch.utils.data import DataLoader
 
 import evtrain
 from evtrain import ConfigError
+from evtrain.cli import demo
 from evtrain_plugins import (
     EMA,
     SAM,
     ActivationCheckpointing,
     ClipNorm,
     Compile,
+    Float8,
     Precision,
     Pretrained,
     TensorParallel,
 )
+from evtrain_plugins.tensor_parallel import across_all_ranks
 from tests.conftest import on_ranks
 from tests.helpers import adam, assert_same, clip_norm, plain_loop, quiet, record, sgd
 from tests.sharding.backends import pack
 from tests.sharding.divided import (
     GPT,
+    Block,
     build,
     divided,
     from_transformers,
@@ -299,3 +305,73 @@ def test_a_run_hops_from_one_process_to_two_by_two_to_zero3_and_back(tmp_path):
     on_ranks(2, hop, folder=tmp_path / "run", steps=6, backend="zero3")
     on_ranks(2, hop, folder=tmp_path / "run", steps=8, backend="ddp")
     hop(tmp_path / "run", 10)
+
+
+@meshes()
+def test_the_meta_device_gives_the_weights_that_it_gives_a_whole_model(backend):
+    with TensorParallel(2).init_context():
+        model, twin = build("llama"), build("llama")
+    trainer, whole = divided(model, backend), quiet(twin, next_token)
+    for each in (trainer, whole):
+        torch.manual_seed(0)
+        assert each.layout
+    assert_same(trainer, whole, tolerance=0)
+
+
+class Clamping(Block):
+    def forward(self, x):
+        for layer in (self.up, self.down):
+            layer.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+@meshes()
+def test_a_forward_pass_may_change_a_divided_weight(backend):
+    trainer = divided(GPT(block=Clamping), backend)
+    trainer.fit(texts())
+    assert_same(trainer, plain(trainer, GPT(block=Clamping)))
+
+
+@soak
+@meshes()
+@pytest.mark.parametrize("name", ["capture", "auto-microbatch", "summary", "spike-guard"])
+def test_packs_that_change_no_result(backend, name):
+    trainer = divided(GPT(), backend, packs=[name, ClipNorm(0.5)])
+    trainer.fit(texts(), epochs=2)
+    assert_same(trainer, plain(trainer, GPT(), epochs=2, edit=clip_norm(0.5)), 2e-6)
+
+
+@soak
+@meshes()
+def test_divided_layers_multiply_in_float8(backend):
+    pytest.importorskip("torchao")
+
+    def losses(*packs):
+        model = from_transformers("llama", hidden_size=64, intermediate_size=128, head_dim=16)
+        trainer = divided(model, backend, packs=["bf16-mixed", *packs, ClipNorm(0.5)])
+        seen = record(trainer, "pre_backward", lambda event: event.loss.item())
+        trainer.fit(texts(16, 4), epochs=2)
+        assert_copies_agree(trainer)
+        return seen
+
+    if evtrain.world().device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8 hardware")
+    narrow, expected = losses(Float8("model.layers")), losses()
+    assert narrow != expected
+    assert narrow == pytest.approx(expected, rel=0.05)
+
+
+def demo_losses(*packs):
+    seen = []
+    listen = evtrain.on("pre_backward")(lambda event: seen.append(event.loss.item()))
+    with mock.patch.object(demo, "sample", return_value=""):
+        demo.run(Namespace(steps=2, text=None, pack=[*packs, listen]))
+    return seen
+
+
+@soak
+@pytest.mark.ranks(2)
+def test_the_demo_has_a_plan():
+    # Each of two replicas runs one of the micro-batches that a divided model runs in turn.
+    rank = evtrain.world().rank
+    assert demo_losses(across_all_ranks())[rank::2] == pytest.approx(demo_losses(), rel=1e-5)
