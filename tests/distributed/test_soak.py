@@ -27,7 +27,8 @@ def run_job(run, notes, seed, count):
             job, cwd=ROOT, env=environment, stdout=output, stderr=output, timeout=3000
         )
     assert status == 0, (notes / "output").read_text()[-3000:]
-    (log,) = notes.glob("log*.jsonl")
+    # A job that dies before its first checkpoint is followed by a new run, with a log of its own.
+    log = max(notes.glob("log*.jsonl"), key=lambda path: path.stat().st_mtime)
     rows = [json.loads(line) for line in log.read_text().splitlines()]
     names = ("step", "epoch", "loss", "grad_norm", "val/loss")
     return *torch.load(notes / "result.pt"), [[row.get(name) for name in names] for row in rows]
@@ -57,6 +58,7 @@ def test_fifty_faults(storage, seed, undisturbed, tmp_path):
     ends = sorted(when for name, when in times.items() if name.startswith("end"))
     for step, (kind, _) in faults(seed, 50).items():
         began = times[f"fault-{step}"]  # so every fault has happened
-        if kind in FATAL and "kill" not in kind:  # after a kill, torchrun may end the other rank
+        # When a rank dies at once, torchrun may end the other before it can note the time.
+        if kind in FATAL and kind not in ("kill", "kill in a save", "term twice"):
             assert next(end for end in ends if end > began) - began < TIMEOUT + 3, (step, kind)
     assert "Trying the one before" not in (notes / "output").read_text()
