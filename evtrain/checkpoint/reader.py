@@ -1,6 +1,7 @@
 """Reading a checkpoint: any region of any tensor, checked as it is read."""
 
 import functools
+import io
 import json
 import math
 import zlib
@@ -17,6 +18,12 @@ from evtrain.checkpoint.values import Decoder
 from evtrain.distributed.regions import Region
 from evtrain.errors import CheckpointError
 
+# A request to an object store is slow, so neighbouring tensors are fetched together, up to so many
+# bytes. The last few such spans are kept, since a load goes back and forth between files.
+_SPAN_BYTES, _SPANS_KEPT = 16 * 2**20, 4
+# A file's name, and the offsets of the first byte and of the one after the last.
+_Span = tuple[str, int, int]
+
 
 class Reader:
     """Call `index` before a tensor is read. One rank can do that, and send it to the others."""
@@ -28,6 +35,8 @@ class Reader:
         self._records = {f["name"]: f for rank in self.manifest["ranks"] for f in rank.values()}
         self._beside = set(self.manifest["beside"])
         self._documents: dict[int, dict[str, Any]] = {}
+        self._spans: dict[int, dict[str, _Span]] = {}
+        self._fetched: dict[_Span, bytes] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +85,10 @@ class Reader:
 
     def tensor(self, rank: int, key: str) -> Tensor:
         entry = self.document(rank)["tensors"][key]
-        record = self._records[entry.get("file") or self.manifest["ranks"][rank]["tensors"]["name"]]
-        tensor = _read_tensor(self.folder_of(record["name"]), record, entry)
+        record = self._records[self._file_of(rank, entry)]
+        tensor = None if self.folder.is_local else self._among_neighbours(rank, key)
+        if tensor is None:
+            tensor = _read_tensor(self.folder_of(record["name"]), record, entry)
         if tensor is None:
             raise manifest.damaged(self.folder, f"{key} in {record['name']} fails its checksum")
         return tensor
@@ -126,6 +137,27 @@ class Reader:
         """A value from that rank's document. `sharded` reads what was a `ByShard`."""
         return Decoder(lambda key: self.tensor(rank, key), sharded, device).decode(value)
 
+    def _file_of(self, rank: int, entry: Entry) -> str:
+        return str(entry.get("file") or self.manifest["ranks"][rank]["tensors"]["name"])
+
+    def _among_neighbours(self, rank: int, key: str) -> Tensor | None:
+        """None if the tensor has no neighbours, or fails its checksum."""
+        entries = self.document(rank)["tensors"]
+        if rank not in self._spans:
+            self._spans[rank] = _join(
+                {
+                    k: (self._file_of(rank, e), e["offset"], e["offset"] + outline_of(e).nbytes)
+                    for k, e in entries.items()
+                }
+            )
+        if (span := self._spans[rank].get(key)) is None:
+            return None
+        name, start, end = span
+        data = self._fetched.pop(span, None) or self.folder_of(name).read(name, start, end)
+        self._fetched = dict([*self._fetched.items(), (span, data)][-_SPANS_KEPT:])
+        entry = entries[key] | {"offset": entries[key]["offset"] - start}
+        return read_tensor(io.BytesIO(data), entry, len(data))
+
     def _require_intact(self, *records: dict[str, Any]) -> None:
         for record in records:
             if not is_intact(self.folder_of(record["name"]), record, ()):
@@ -151,6 +183,22 @@ class _Document(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._read())
+
+
+def _join(places: dict[str, _Span]) -> dict[str, _Span]:
+    """For each tensor that lies next to others, the span that holds them all."""
+    groups: list[list[str]] = []
+    for key in sorted(places, key=places.__getitem__):
+        name, start, end = places[key]
+        if start == end:
+            continue
+        if groups:
+            first, last = places[groups[-1][0]], places[groups[-1][-1]]
+            if name == last[0] and start <= last[2] and end - first[1] <= _SPAN_BYTES:
+                groups[-1].append(key)
+                continue
+        groups.append([key])
+    return {k: (*places[g[0]][:2], places[g[-1]][2]) for g in groups if len(g) > 1 for k in g}
 
 
 def is_intact(folder: Folder, record: dict[str, Any], entries: Iterable[Entry]) -> bool:

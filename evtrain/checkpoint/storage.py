@@ -109,8 +109,10 @@ class Folder:
         options = {} if self.is_local else {"cache_type": "none", "size": size}
         return self.system.open(self.path(name), "rb", **options)
 
-    def read(self, name: str) -> bytes:
-        return bytes(self.retrying(lambda: self.system.cat_file(self.path(name))))
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return bytes(
+            self.retrying(lambda: self.system.cat_file(self.path(name), start=start, end=end))
+        )
 
     def write(self, name: str, fill: Callable[[IO[bytes]], T], replace: bool = False) -> T:
         """As `writing` or `replacing`. After a passing error, `fill` begins again."""

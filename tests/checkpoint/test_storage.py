@@ -173,6 +173,20 @@ def test_keeping_all_does_not_make_saves_dearer(s3, url):
     assert all("-step-" in path or "lock" in path for save in saves for _, path in save)
 
 
+@pytest.mark.parametrize("span", [400, 2**24])
+def test_neighbouring_tensors_are_fetched_together(s3, url, span, monkeypatch):
+    monkeypatch.setattr(reader, "_SPAN_BYTES", span)
+    (trainer := quiet(Net())).fit(loader(), steps=2)
+    trainer.save(url)
+    s3.reset()
+    (other := quiet(Net())).load(url)
+    reads = [path for method, path in s3.requests if method == "GET" and "safetensors" in path]
+    assert len(reads) == 2 if span > 400 else len(reads) > 2  # the header, and then the tensors
+    for each in (trainer, other):
+        each.train_step([next(iter(loader()))])
+    assert_same(other, trainer.model, tolerance=0)
+
+
 @pytest.mark.ranks(1, 2)
 def test_a_new_run_leaves_the_old_one_alone_for_good(world_size, tmp_path):
     def files():
