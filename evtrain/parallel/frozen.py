@@ -70,7 +70,7 @@ class FrozenShards:
     def for_operation(self, absent: Sequence[Absent]) -> dict[int, Tensor]:
         """Whole tensors by id, for a use of parameters outside their modules' calls."""
         distinct = {id(each): each for each in absent}
-        wholes = {key: each.shards._take(each.unit, [each])[0] for key, each in distinct.items()}
+        wholes = {key: each.shards.take(each.unit, [each])[0] for key, each in distinct.items()}
         self._in_use = [(distinct[key], whole) for key, whole in wholes.items()]
         return wholes
 
@@ -113,7 +113,7 @@ class FrozenShards:
 
         def enter(module: nn.Module, inputs: Any) -> None:
             calls.append([(table, key, each) for table, key, each in slots if table[key] is each])
-            gathered = (nn.Parameter(whole, False) for whole in self._take(unit, members))
+            gathered = (nn.Parameter(whole, False) for whole in self.take(unit, members))
             wholes = dict(zip(map(id, members), gathered, strict=True))
             for table, key, absent in calls[-1]:
                 table[key] = wholes[id(absent)]
@@ -125,7 +125,7 @@ class FrozenShards:
         module.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)
         module.register_forward_hook(torch.compiler.disable(leave), always_call=True)
 
-    def _take(self, unit: int, members: Sequence[Absent]) -> list[Tensor]:
+    def take(self, unit: int, members: Sequence[Absent]) -> list[Tensor]:
         self._turns.take(unit)
         return self._gather(members)
 
