@@ -33,12 +33,13 @@ Weights = dict[str, Lazy]
 
 
 def model_weights(outline: Mapping[str, Any], read: Callable[[str], Tensor]) -> Weights:
-    """From what `ModelState.outline` gives, and a way to read a parameter by its name."""
+    """From the states of `ModelState` and `Changes`, and a way to read a parameter by its name."""
 
     def cast(name: str, dtype: torch.dtype) -> Tensor:
         return read(name).to("cpu", dtype).view(outline["shapes"][name])
 
-    parameters, trained = {}, set(outline.get("trained", ()))
+    # Those that the run has frozen or thawed may have been trained earlier.
+    parameters, trained = {}, {*outline.get("trained", ()), *outline.get("trainable", ())}
     for name, shape in outline["shapes"].items():
         dtype = dtype_named(outline["dtypes"][name])
         parameters[name] = Lazy(dtype, tuple(shape), partial(cast, name, dtype), name in trained)

@@ -13,6 +13,7 @@ from evtrain.export.libraries import exporter, library_of
 from evtrain.export.target import Plan, Target
 from evtrain.export.twin import make_twin
 from evtrain.export.weights import model_weights
+from evtrain.loop.changes import Changes
 from evtrain.loop.job import Job
 from evtrain.loop.model_state import ModelState
 from evtrain.loop.modes import OptimizerModes
@@ -25,6 +26,7 @@ from evtrain.torch_internals import wrapped_child
 def export(
     trainer: Job,
     modes: OptimizerModes,
+    changes: Changes,
     path: Any,
     companions: Sequence[Any],
     merge: bool,
@@ -50,7 +52,8 @@ def export(
     failure: Exception | None = None
     if world.rank == 0:
         try:
-            target.write(model_weights(outline, read), _plan(layout), companions, merge)
+            weights = model_weights(outline | changes.state_dict(), read)
+            target.write(weights, _plan(layout), companions, merge)
         except Exception as error:
             failure = error
         world.distinct("export()", failure and CheckpointError(str(failure)))

@@ -239,7 +239,7 @@ class Trainer(Verbs):
             trained: Write the trained weights, even if the run keeps an average.
         """
         self._require_between_windows("export()")
-        export(self, self._modes, path, companions, merge, trained)
+        export(self, self._modes, self._changes, path, companions, merge, trained)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""

@@ -145,13 +145,38 @@ def test_mixed_adapters_can_only_be_merged(tmp_path):
     assert_same_logits(reloaded(kind, tmp_path / "out"), model)
 
 
-def test_a_trained_weight_is_not_left_out_of_an_adapter(tmp_path):
+@pytest.mark.parametrize("method", ["pissa", "olora", "pissa_niter_2"])
+def test_an_adapter_whose_start_rewrote_the_base_is_right_or_refused(method, tmp_path):
+    kind, config = on_disk("neox", tmp_path / "base"), lora("neox", init_lora_weights=method)
+    trainer = trained("ddp", peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), config))
+    if "niter" in method:
+        assert_refused_both_ways(trainer, tmp_path, "has changed the base weights")
+        model = reloaded(kind, export_both_ways(trainer, tmp_path, merge=True))
+    else:
+        folder = export_both_ways(trainer, tmp_path)
+        model = peft.PeftModel.from_pretrained(kind.from_pretrained(tmp_path / "base"), folder)
+    assert_same_logits(model, trainer.model)
+
+
+def assert_refused_both_ways(trainer, tmp_path, reason):
+    with pytest.raises(CheckpointError, match=reason):
+        trainer.export(tmp_path / "adapter")
+    trainer.save(tmp_path / "refused")
+    assert main(["checkpoint", "export", str(tmp_path / "refused"), str(tmp_path / "adapter")])
+    assert not list(tmp_path.glob("adapter/*"))
+
+
+@pytest.mark.parametrize("frozen", ["never", "by the trainer", "by hand"])
+def test_a_trained_weight_is_not_left_out_of_an_adapter(frozen, tmp_path):
     kind = on_disk("llama", tmp_path / "base")
     model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"))
     model.get_base_model().model.norm.requires_grad_()
     trainer = trained("ddp", model)
-    with pytest.raises(CheckpointError, match=r"norm.weight is being trained.*modules_to_save"):
-        trainer.export(tmp_path / "adapter")
+    if frozen == "by the trainer":
+        trainer.freeze("*.model.norm")
+    elif frozen == "by hand":
+        model.get_base_model().model.norm.requires_grad_(False)
+    assert_refused_both_ways(trainer, tmp_path, r"trains .*norm.weight.*modules_to_save")
     assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, merge=True)), model)
 
 

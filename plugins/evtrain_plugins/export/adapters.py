@@ -20,6 +20,9 @@ _NOT_FOR_BUILDING = {
     "prompt_tuning_init": "RANDOM",
     "megatron_config": None,
 }
+# peft initialises an adapter again when it loads one. These rewrite the base from random numbers or
+# from data. Exact PiSSA and OLoRA work from the base alone, and so arrive at the same weights.
+_NOT_REPEATED = ("pissa_niter", "corda", "astra", "lora_ga")
 
 
 def base_of(model: Any) -> Any:
@@ -77,6 +80,13 @@ def sources(twin: Any, weights: Weights) -> dict[Tensor, Lazy]:
 def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     if not isinstance(twin, peft.PeftModel):
         raise CheckpointError(f"peft cannot save a {type(twin).__name__}. Pass merge=True.")
+    for config in twin.peft_config.values():
+        if (method := str(getattr(config, "init_lora_weights", ""))).startswith(_NOT_REPEATED):
+            raise CheckpointError(
+                f"init_lora_weights={method!r} has changed the base weights, and loading the "
+                "adapter would not change them in the same way. Export with merge. If you have "
+                "saved the changed base yourself, set the config's init_lora_weights to True."
+            )
     lazies, computed = sources(twin, weights), _computed_from(twin, weights)
     twin = make_twin(twin, lambda p: lazies[p].read() if lazies[p] in computed else p)
     for module in twin.modules():  # transformers' `eval()` fails on the meta device
@@ -98,8 +108,8 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     for key, lazy in weights.items():
         if lazy.trained and lazy not in saved:
             raise CheckpointError(
-                f"{key} is being trained, and peft would leave it out of the adapter. Export with "
-                "merge, or name its module in modules_to_save."
+                f"The run trains {key}, or did before it was frozen, and peft would leave it out "
+                "of the adapter. Export with merge, or name its module in modules_to_save."
             )
     return files
 
