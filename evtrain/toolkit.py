@@ -14,6 +14,7 @@ from evtrain.export.weights import Lazy, Weights, computed_together
 from evtrain.loop.averaged import with_visible_means
 from evtrain.loop.job import State
 from evtrain.loop.metrics import Samples, describe, means
+from evtrain.loop.packing import keep_sequences_apart
 from evtrain.loop.persistence import prepare_to_save
 from evtrain.parallel.buffers import Snapshot, buffer_slots
 from evtrain.parallel.casting import cast_forward, cast_model, under_autocast
@@ -37,6 +38,7 @@ __all__ = [
     "cast_model",
     "computed_together",
     "describe",
+    "keep_sequences_apart",
     "make_twin",
     "manifest",
     "means",

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from evtrain_plugins import ClipNorm
+from evtrain_plugins import ClipNorm, Teacher
 from tests.conftest import on_ranks
 from tests.helpers import assert_same, record, weights
 from tests.sharding.backends import each, under
@@ -117,3 +117,12 @@ def test_a_cache_is_still_there_for_those_who_decode_by_hand():
         return model(ids, position_ids=torch.arange(4)[None]).past_key_values.get_seq_length()
 
     assert trainer.predict([torch.ones(1, 4, dtype=torch.long)], cached_length) == [4]
+
+
+def test_a_teacher_keeps_packed_sequences_apart_too():
+    teacher, rows = build("llama"), samples()[:3]
+    trainer = under("ddp", build("llama"), loss, packs=[Teacher(teacher)])
+    packed = transformers.DataCollatorWithFlattening()(rows)
+    (logits,) = trainer.predict([packed], lambda model, batch: teacher(**batch).logits)
+    apart = [teacher(torch.tensor([row["input_ids"]])).logits for row in rows]
+    torch.testing.assert_close(logits, torch.cat(apart, 1))

@@ -10,7 +10,7 @@ from evtrain import ConfigError, Layout, Pack, Trainer, signals, wrap
 from evtrain.concerns import Dtypes
 from evtrain.events import InitializeEvent, PrepareEvent
 from evtrain.sharding import Bus, FrozenShards, GatheringLayout, place, reset_module
-from evtrain.toolkit import cast_model, random_state_kept
+from evtrain.toolkit import cast_model, keep_sequences_apart, random_state_kept
 
 
 class Teacher(Pack):
@@ -48,6 +48,7 @@ class Teacher(Pack):
             )
         self._owner = _Owner(self.module, trainer, self._loaders)
         self.module.requires_grad_(False).eval()
+        keep_sequences_apart(self.module)
 
     @wrap("prepare")
     def place(self, event: PrepareEvent, proceed: Callable[[], Layout]) -> Any:
