@@ -30,6 +30,7 @@ class Planned:
         self.scheduler: Any = None
         # What a scheduler was made for, and how far it has come. It is empty until there is one.
         self.state: dict[str, Any] = {}
+        self._rate_was_set = False
 
     @property
     def optimizer(self) -> Optimizer:
@@ -67,6 +68,7 @@ class Planned:
         began = self._make(state.get("rates", now), self._updates(first, last))
         if not state:
             self.state = {"first": first, "rates": now, "updates": 0, "factor": 1.0}
+            self._warn_if_overridden(now[0]["lr"])
         elif (last, began) == (state["last"], state["began"]):
             for group, before in zip(self.optimizer.param_groups, settings, strict=True):
                 group.update(before)
@@ -75,6 +77,22 @@ class Planned:
         else:
             self._replay(last, now[0]["lr"])
         self.state |= {"last": last, "began": began}
+
+    def to_rescale(self, factor: float) -> list[Any]:
+        """Note a `set_lr`, and return the scheduler that must follow it, if the run has begun."""
+        if not self.state:
+            self._rate_was_set = True
+            return []
+        self.plan(self.state["first"], None)  # after a load, it is not there yet
+        self.state["factor"] *= factor
+        return [self.scheduler]
+
+    def _warn_if_overridden(self, rate: float) -> None:
+        if self._rate_was_set and rate not in self._rates()[0].values() and world().rank == 0:
+            logger.warning(
+                f"set_lr asked for {rate:.3g}, but the scheduler's factory has chosen its own "
+                "rates. To follow set_lr, it must read optimizer.param_groups[0]['lr']."
+            )
 
     def _make(self, rates: Rates, updates: int) -> str:
         """Returns the new scheduler's settings, by which a change to the factory is noticed."""

@@ -140,9 +140,8 @@ class Schedules:
         """Multiply these optimizers' rates, and every rate that their schedulers work from."""
         schedulers = [schedule.scheduler for schedule in self.all]
         for planned in self.planned:
-            if planned.optimizer in optimizers and planned.scheduler is not None:
-                planned.state["factor"] *= factor
-                schedulers.append(planned.scheduler)
+            if planned.optimizer in optimizers:
+                schedulers += planned.to_rescale(factor)
         rescale(optimizers, schedulers, factor)
 
     def after_epoch(self) -> None:

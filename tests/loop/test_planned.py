@@ -127,3 +127,23 @@ def test_what_has_no_total_or_is_no_scheduler_is_refused():
     for wrong in (lambda o, n: None, lambda o, n: lr_scheduler.ReduceLROnPlateau(o)):
         with pytest.raises(ConfigError, match="counts updates"):
             quiet(Net(), scheduler=wrong).fit(loader())
+
+
+def test_set_lr_straight_after_a_load_is_kept(tmp_path):
+    first = quiet(Net(), scheduler=warm_up)
+    first.on("post_step", lambda event: first.stop(), once=3)
+    first.fit(data := loader(), steps=8)
+    first.save(tmp_path)
+    (resumed := quiet(Net(), scheduler=warm_up)).load(tmp_path)
+    for trainer in (first, resumed):
+        trainer.set_lr(0.005)
+        seen = rates(trainer)
+        trainer.fit(data, steps=8)
+        assert seen == pytest.approx([0.005, 0.004, 0.003, 0.002, 0.001])
+
+
+@pytest.mark.parametrize("factory", [cosine, warm_up, one_cycle])
+def test_a_factory_that_overrides_set_lr_is_told_of(factory, caplog):
+    (trainer := quiet(Net(), scheduler=factory)).set_lr(0.003)
+    trainer.fit(loader(), steps=4)
+    assert ("has chosen its own rates" in caplog.text) == (factory is one_cycle)
