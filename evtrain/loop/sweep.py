@@ -28,6 +28,7 @@ from evtrain.loop.training import Training
 _SMOOTHING = 0.8
 # The sweep ends when the smoothed loss is above its start by this many times its size there.
 _DIVERGED = 3
+_NOT_UNDONE = "evtrain: find_lr's steps are not undone. To undo them, call trainer.load({!r})."
 
 
 @dataclass(frozen=True)
@@ -114,29 +115,39 @@ class Sweep:
     def _undone(self, feed: Feed, scratch: Any) -> Iterator[None]:
         trainer, schedules = self.trainer, self.trainer.schedules
         order, mode = feed.source.random_state(), self.modes.training
-        with self._checkpoint(scratch) as path:
-            scheduled, schedules.all, self.reporter.silent = schedules.all, [], True
-            try:
-                self.training.begin()
-                self.modes.set(training=True)
-                yield
-            except Exception:
-                if trainer.world.size > 1:  # the others may be elsewhere, and a load needs all
-                    path = None
-                raise
-            finally:
-                self.training.end()
-                schedules.all, self.reporter.silent = scheduled, False
-                feed.end()
-                feed.source.abandon()
-                feed.source.rewind(order)
-                trainer.layout.drop_gradients()
-                if path is not None:
-                    self.persistence.load(path, False, False, False)
-                    self.modes.training = mode
+        path, can_load = self._save(scratch), True
+        scheduled, schedules.all, self.reporter.silent = schedules.all, [], True
+        try:
+            self.training.begin()
+            self.modes.set(training=True)
+            yield
+        except Exception as error:
+            if trainer.world.size > 1:  # the others may be elsewhere, and a load needs all
+                can_load = False
+                error.add_note(_NOT_UNDONE.format(path))
+            raise
+        finally:
+            self.training.end()
+            schedules.all, self.reporter.silent = scheduled, False
+            feed.end()
+            feed.source.abandon()
+            feed.source.rewind(order)
+            trainer.layout.drop_gradients()
+            if can_load:
+                self._load(path)
+                self.modes.training = mode
 
-    @contextmanager
-    def _checkpoint(self, scratch: Any) -> Iterator[str | None]:
+    def _load(self, path: str) -> None:
+        """Until it has been loaded, the checkpoint is the only copy of the weights."""
+        try:
+            self.persistence.load(path, False, False, False)
+        except BaseException as error:
+            error.add_note(_NOT_UNDONE.format(path))
+            raise
+        if self.trainer.world.rank == 0:
+            shutil.rmtree(path)
+
+    def _save(self, scratch: Any) -> str:
         world, path = self.trainer.world, ""
         if world.rank == 0:
             if scratch is not None:
@@ -145,10 +156,11 @@ class Sweep:
         try:
             if not self.persistence.save(path := world.broadcast(path), True, {}, None):
                 raise ConfigError("A guard vetoed the save that find_lr needs to undo its steps.")
-            yield path
-        finally:
+        except BaseException:
             if world.rank == 0:
                 shutil.rmtree(path)
+            raise
+        return path
 
 
 def _until_diverged(losses: Iterator[float]) -> Iterator[float]:

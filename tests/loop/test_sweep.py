@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -74,3 +76,16 @@ def test_an_error_or_ctrl_c_leaves_the_trainer_as_it_was(tmp_path):
 def test_bad_input(arguments, message):
     with pytest.raises(ConfigError, match=message):
         quiet(Net(), mse).find_lr(*arguments)
+
+
+def test_if_going_back_is_interrupted_the_weights_are_not_lost(tmp_path):
+    trainer = quiet(Net())
+    with (
+        mock.patch("evtrain.loop.model_state.ModelState.read", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as caught,
+    ):
+        trainer.find_lr(loader(), 0.1, steps=4, scratch=tmp_path)
+    (kept,) = tmp_path.iterdir()
+    assert str(kept) in caught.value.__notes__[-1]
+    trainer.load(kept)
+    assert_same(trainer, Net(), tolerance=0)
