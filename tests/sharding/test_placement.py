@@ -204,6 +204,26 @@ def test_a_model_built_inside_zero_init_keeps_its_constructors_weights(backend):
     assert_same(trainer, plain_loop(Net(), loader(), window=2, optimizer=one_group))
 
 
+@pytest.mark.ranks(2)
+@each(["zero3"])
+def test_what_is_written_after_zero_init_has_sharded_a_module_is_kept(backend):
+    peft = pytest.importorskip("peft")
+
+    def build():
+        model = Net()
+        nn.init.zeros_(model.head.weight)
+        nn.init.normal_(model.first.weight, mean=5)
+        model.first.bias.data[:2] = 3
+        model.first.bias.detach()[2:4].fill_(1).add_(1)
+        model.blocks[0].inner.weight.data *= 0.5
+        model.blocks[1].inner.weight.data.copy_(model.blocks[0].inner.weight)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["inner"]))
+
+    with (sharding := DeepSpeed(3)).init_context():
+        model = build()
+    assert_same(quiet(model, packs=[sharding]), build(), tolerance=0)
+
+
 def test_blocks_by_default_by_class_and_by_test():
     model = Net()
     assert find_blocks(model) == find_blocks(model, Block) == list(model.blocks)

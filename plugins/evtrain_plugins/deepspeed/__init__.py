@@ -74,10 +74,13 @@ class DeepSpeed(Pack):
             yield
             return
         with library.loaded(evtrain.world().device) as deepspeed:
+            from evtrain_plugins.deepspeed.building import GatheringWrites
+
             config = self.config.for_engine(Dtypes(dtype), accumulate=1, parameters=0)
             with (
                 library.transformers_told(config),
                 deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype),
+                GatheringWrites(),
             ):
                 yield
 
