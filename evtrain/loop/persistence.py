@@ -168,6 +168,7 @@ class Persistence:
                 trainer.schedules.load_state_dict(common["schedulers"])
             self._load_the_rest(reader, common, own)
         if self._changes.training:
+            trainer.schedules.plan_again(trainer.state.step)
             self._modes.set(training=True)
 
     def _begin(self, purpose: str, path: Any) -> Folder:

@@ -31,6 +31,7 @@ class Planned:
         # What a scheduler was made for, and how far it has come. It is empty until there is one.
         self.state: dict[str, Any] = {}
         self._rate_was_set = False
+        self.last: int | None = None  # where this trainer's run ends, whatever it loads
 
     @property
     def optimizer(self) -> Optimizer:
@@ -61,6 +62,7 @@ class Planned:
                 "The scheduler's factory must be told the number of updates, which train_step does "
                 "not know. Call fit(), or pass the scheduler itself."
             )
+        self.last = last
         if self.scheduler is not None and last == state["last"]:
             return
         now, first = self._rates(), state.get("first", step)

@@ -100,6 +100,12 @@ class Schedules:
         for planned in self.planned:
             planned.plan(step, last_step)
 
+    def plan_again(self, step: int) -> None:
+        """A running fit has loaded a checkpoint, which may have been planned for another limit."""
+        for planned in self.planned:
+            if planned.last is not None:
+                planned.plan(step, planned.last)
+
     def state_dict(self) -> list[dict[str, Any]]:
         return [
             {

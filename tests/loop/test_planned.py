@@ -147,3 +147,24 @@ def test_a_factory_that_overrides_set_lr_is_told_of(factory, caplog):
     (trainer := quiet(Net(), scheduler=factory)).set_lr(0.003)
     trainer.fit(loader(), steps=4)
     assert ("has chosen its own rates" in caplog.text) == (factory is one_cycle)
+
+
+@pytest.mark.parametrize("saved_at", [0, 2])
+def test_a_fit_can_go_back_to_a_checkpoint_that_had_another_limit(saved_at, tmp_path):
+    def linear(optimizer, steps):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+    trainer, data, waiting = quiet(Net(), scheduler=linear), loader(), [tmp_path]
+    if saved_at:
+        trainer.fit(data, steps=saved_at)
+    trainer.save(tmp_path)
+
+    @trainer.on("between_steps")
+    def go_back(event):
+        if trainer.state.step == 4 and waiting:
+            trainer.load(waiting.pop())
+
+    seen = rates(trainer)
+    trainer.fit(data, steps=8)
+    steps = [*range(saved_at, 4), *range(saved_at, 8)]
+    assert seen == pytest.approx([0.05 * (1 - step / 8) for step in steps])
