@@ -5,6 +5,8 @@ public counterpart. tests/test_torch_internals.py pins them on the oldest and th
 """
 
 import functools
+import importlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -440,3 +442,30 @@ def may_be_written(placeholder: Any) -> bool:
     """Whether a traced graph may change this input in place, as its stand-in's version shows."""
     through_data = any("data" in str(user.target) for user in placeholder.users)
     return through_data or getattr(placeholder.meta.get("example_value"), "_version", 1) > 0
+
+
+@functools.cache
+def allow_recomputing_draws_beside_dtensors() -> None:
+    """Mend the compiled graphs that recompute dropout or attention, and also hold a DTensor.
+
+    torch saves their random states after the DTensor's mesh, and then expects all tensors first.
+    """
+    partitioners: Any = importlib.import_module("torch._functorch.partitioners")
+    if not hasattr(partitioners, "is_opaque_node"):  # an older torch saves no mesh
+        return
+    add_states = partitioners.functionalize_rng_ops
+
+    def mended(joint: Any, forward: Any, backward: Any, last: int) -> Any:
+        inputs = backward.graph.find_nodes(op="placeholder")
+        saved = [*itertools.takewhile(lambda node: "tangent" not in node.name, inputs)]
+        meshes = [*filter(partitioners.is_opaque_node, saved)]
+        if not meshes or len(saved) == len(inputs):
+            return add_states(joint, forward, backward, last)
+        last = len(meshes) + sum(map(partitioners.is_sym_node, saved))
+        forward, backward = add_states(joint, forward, backward, last)
+        for mesh in meshes:
+            inputs[len(saved)].prepend(mesh)
+        backward.recompile()
+        return forward, backward
+
+    partitioners.functionalize_rng_ops = mended

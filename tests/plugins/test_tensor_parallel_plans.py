@@ -110,3 +110,24 @@ def test_data_that_is_divided_by_the_worlds_rank():
 def test_backends_that_cannot_hold_a_divided_model(backend):
     with pytest.raises(ConfigError, match="cannot run beside a pack that divides the model"):
         divided(GPT(), packs=[pack(backend)]).fit(texts())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [({}, "no row-wise layer"), ({"0": "colwise", "1": "rowwise"}, "The model computes something")],
+)
+def test_an_output_that_stays_divided(more, words):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    trainer = divided(model, plan={"2": "colwise", **more}, loss=lambda m, x: m(x).square().mean())
+    with pytest.raises(ConfigError, match=words):
+        trainer.fit([torch.ones(2, 4)])
+
+
+@pytest.mark.soak
+@pytest.mark.ranks(2)
+def test_a_users_plan_for_a_transformers_model():
+    plan = {"model.layers.*.self_attn.[qkv]_proj": "colwise", "model.*.*.*.o_proj": "rowwise"}
+    trainer = divided(build("llama"), plan=plan)
+    trainer.fit(texts(4))
+    assert_same(trainer, plain_loop(build("llama"), texts(4), loss=next_token))

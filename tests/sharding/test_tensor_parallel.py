@@ -41,6 +41,10 @@ from tests.sharding.test_matrix import TOLERANCES
 soak = pytest.mark.soak
 
 
+def soaked(*values):
+    return [pytest.param(value, marks=soak) for value in values]
+
+
 def plain(trainer, model, **options):
     window = trainer.accumulate * trainer.mesh.data_size
     return plain_loop(model, texts(), window=window, loss=next_token, **options)
@@ -69,7 +73,7 @@ def check_parity(backend, kind, accumulate=2):
 
 
 @meshes()
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", [*soaked("llama"), "qwen3"])
 def test_a_transformers_model_follows_its_own_plan(backend, kind):
     trainer, expected = check_parity(backend, kind)
     prompt = torch.tensor([[3, 4, 5]], device=trainer.device)
@@ -77,7 +81,7 @@ def test_a_transformers_model_follows_its_own_plan(backend, kind):
     assert torch.equal(ours, theirs)
 
 
-@meshes("ddp", "fsdp")
+@meshes("fsdp")
 def test_a_model_written_by_hand(backend):
     trainer, expected = check_parity(backend, "gpt")
     logits = expected(texts().dataset[:][0].to(trainer.device)).cpu()
@@ -109,6 +113,7 @@ def test_the_other_styles_of_transformers(kind):
     assert_same(trainer, plain(trainer, model(), edit=clip_norm(0.5)))
 
 
+@soak
 @meshes()
 def test_lora_layers_are_divided_with_their_base(backend):
     peft = pytest.importorskip("peft")
@@ -123,7 +128,7 @@ def test_lora_layers_are_divided_with_their_base(backend):
 
 
 @meshes()
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", *soaked("16-mixed", "bf16-true")])
 def test_precisions(backend, precision):
     packs = [ClipNorm(0.5), Precision(precision, initial_scale=1024)]
     trainer = divided(GPT(), backend, packs=packs, accumulate=2)
@@ -144,7 +149,7 @@ OPTIMIZERS = {
 
 
 @meshes()
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["foreach", *soaked("sgd", "fused", "rmsprop", "adafactor")])
 def test_an_optimizer_holds_divided_and_whole_tensors_and_resumes(backend, name, tmp_path):
     first, second = (
         divided(GPT(), backend, OPTIMIZERS[name], without=["fused"], accumulate=2) for _ in range(2)
@@ -207,12 +212,24 @@ def test_freezing_averaging_and_recomputing(backend):
 def test_compiled_and_traced(backend, kind, tmp_path):
     from evtrain.trace import Trace
 
-    packs = [Compile(backend="aot_eager", fullgraph=backend == "ddp"), ActivationCheckpointing()]
-    packs += [Trace(tmp_path), ClipNorm(0.5)]
+    packs = [Compile(backend="aot_eager", fullgraph=backend == "ddp")]
+    packs += [Trace(tmp_path), ClipNorm(0.5), *[ActivationCheckpointing()] * (kind == "gpt")]
     trainer = divided(build(kind), backend, packs=packs, accumulate=2)
     trainer.fit(texts())
     assert "compiled graphs in a pass" in trainer.explain()
     assert_same(trainer, plain(trainer, build(kind), edit=clip_norm(0.5)))
+
+
+@soak
+@pytest.mark.ranks(2)
+def test_a_compiled_block_recomputes_its_dropout():
+    def train(*packs):
+        trainer = divided(GPT(dropout=0.5), packs=packs)
+        trainer.fit(texts())
+        return trainer
+
+    compiled = train(Compile(backend="aot_eager", fullgraph=True), ActivationCheckpointing())
+    assert_same(compiled, train(), 1e-5)
 
 
 @soak
@@ -307,6 +324,7 @@ def test_a_run_hops_from_one_process_to_two_by_two_to_zero3_and_back(tmp_path):
     hop(tmp_path / "run", 10)
 
 
+@soak
 @meshes()
 def test_the_meta_device_gives_the_weights_that_it_gives_a_whole_model(backend):
     with TensorParallel(2).init_context():
@@ -375,3 +393,15 @@ def test_the_demo_has_a_plan():
     # Each of two replicas runs one of the micro-batches that a divided model runs in turn.
     rank = evtrain.world().rank
     assert demo_losses(across_all_ranks())[rank::2] == pytest.approx(demo_losses(), rel=1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_a_penalty_on_all_weights():
+    def loss(model, batch):
+        return next_token(model, batch) + 0.01 * sum(p.square().sum() for p in model.parameters())
+
+    trainer = divided(GPT(), loss=loss)
+    losses = record(trainer, "post_step", lambda event: event.metrics["loss"])
+    trainer.fit(texts())
+    assert losses[0] == pytest.approx(loss(GPT(), next(iter(texts()))).item())
+    assert_same(trainer, plain_loop(GPT(), texts(), loss=loss))

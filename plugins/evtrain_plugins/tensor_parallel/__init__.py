@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
-from evtrain import ConfigError, Pack, Trainer, world, wrap
+from evtrain import ConfigError, Pack, Trainer, torch_internals, world, wrap
 from evtrain.concerns import ModelParallel
 from evtrain.errors import require_count, unknown
 from evtrain.events import BatchEvent, PrepareEvent
@@ -62,6 +63,7 @@ class TensorParallel(Pack):
     def choose_layers(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
         """Again, since layers may have been converted. Each is divided once it has its weights."""
         self.setup(event.trainer)
+        torch_internals.allow_recomputing_draws_beside_dtensors()
         lines = [f"{name} {type(style).__name__}" for name, style, _ in self._entries.values()]
         event.trainer.world.require_equal("tensor-parallel plans", lines)
         # transformers writes its models for their own plans.
@@ -88,16 +90,40 @@ class TensorParallel(Pack):
         divided: dict[nn.Parameter, nn.Parameter] = {}
         for layer in filter(self._entries.__contains__, modules):
             entry, before = self._entries[layer], dict(layer.named_parameters())
+            buffers = dict(layer.named_buffers())
             # The ranks have the same weights already, so each cuts out its own part.
             parallelize_module(layer, devices, entry.style, src_data_rank=None)
             for name, whole in before.items():
                 if (part := layer.get_parameter(name)) is not whole:
                     _require_plain_placement(f"{entry.name}.{name}", part)
                     part.requires_grad_(whole.requires_grad)
-                    path, _, key = name.rpartition(".")
-                    setattr(layer.get_submodule(path), key, divided.setdefault(whole, part))
+                    _put(layer, name, divided.setdefault(whole, part))
+            for name, buffer in buffers.items():  # torch has made DTensors of them too
+                _put(layer, name, buffer)
+            layer.register_forward_hook(_await_output)
         for whole in divided:  # the optimizer and the user's own lists still hold it
             whole.data, whole.grad = whole.new_empty(0), None
+
+
+def _put(layer: nn.Module, name: str, tensor: Tensor) -> None:
+    path, _, key = name.rpartition(".")
+    setattr(layer.get_submodule(path), key, tensor)
+
+
+def _await_output(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """An output may be a collective under way, which a compiled block cannot differentiate."""
+    is_pending = not torch.compiler.is_compiling() and hasattr(output, "wait")
+    return _Awaited.apply(output) if is_pending else None  # type: ignore[no-untyped-call]
+
+
+class _Awaited(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, pending: Any) -> Any:
+        return pending.wait().detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def _require_plain_placement(name: str, parameter: Any) -> None:

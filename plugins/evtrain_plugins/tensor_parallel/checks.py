@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from evtrain import ConfigError, Trainer
 from evtrain.sharding import map_tensors, own_name
@@ -35,7 +36,16 @@ class FirstPass:
         self._takers = {m for m, entry in entries.items() if takes_divided_input(entry.style, m)}
         modules = dict(trainer.model.named_modules())
         kinds: dict[object, tuple[nn.Module, str]] = {}
+        # A style of the user's own may put the features together again.
+        is_known = all(
+            isinstance(e.style, ColwiseParallel | RowwiseParallel) for e in entries.values()
+        )
         for name in (name for name, module in modules.items() if module in self._makers):
+            if is_known and not self._takers:
+                raise ConfigError(
+                    f"{name} gives each rank only some of its features, and no row-wise layer puts "
+                    'them together again. Add one to the plan, or use "colwise_gather_output".'
+                )
             while name:
                 module = modules[name := name.rpartition(".")[0]]
                 is_called = type(module).forward is not nn.Module.forward
@@ -74,8 +84,8 @@ class FirstPass:
             self._wrong.append(name)
 
     def _run(self, module: nn.Module, args: Any, kwargs: Any, whole: bool) -> list[Tensor]:
-        """What this rank's row-wise layers are given. It leaves no trace in the module."""
-        mesh, given = self._trainer.mesh, list[Tensor]()
+        """What this rank's row-wise layers are given, and the output. It leaves no trace."""
+        mesh, given, outputs = self._trainer.mesh, list[Tensor](), list[Tensor]()
 
         def gather(layer: nn.Module, inputs: Any, part: Tensor) -> Tensor:
             parts = [part.new_empty(part.shape) for _ in range(mesh.model_size)]
@@ -100,8 +110,8 @@ class FirstPass:
                     stack.enter_context(layer.register_forward_pre_hook(take, prepend=True))
             args, kwargs = map_tensors(torch.clone, (args, kwargs), _copied)
             with self._trainer.collecting_logs():
-                module.forward(*args, **kwargs)
-        return given
+                map_tensors(outputs.append, module.forward(*args, **kwargs))
+        return given + outputs[:1]  # later ones may be a rank's own attention weights
 
 
 def _copied(value: Any) -> Any:
@@ -113,6 +123,8 @@ def _copied(value: Any) -> Any:
 
 
 def _is_close(part: Tensor, expected: Tensor) -> bool:
+    if part.shape != expected.shape:
+        return False
     is_narrow = part.itemsize < 4 or torch.is_autocast_enabled(part.device.type)
     gap, size = (part.float() - expected.float()).norm(), expected.float().norm()
     return not gap > (2e-2 if is_narrow else 2e-3) * size  # an overflow is for the guards
