@@ -12,7 +12,7 @@ from torch import Tensor
 from evtrain.distributed.mesh import MODEL_DIMENSION, Mesh
 from evtrain.distributed.regions import Box, Region
 from evtrain.errors import ConfigError
-from evtrain.parallel.layout import ModelOwner, Shard
+from evtrain.parallel.layout import LossFunction, ModelOwner, Shard
 from evtrain.parallel.optimizers import require_runnable, take_over
 from evtrain.parallel.placement import place
 from evtrain.parallel.sharded import DataWatch, ShardedLayout
@@ -176,6 +176,16 @@ class DividedLayout(ShardedLayout):
         self._copies.note({name: self.parameters[name] for name in self.names})
         self._whole = [name for name in self.names if local(p := self.parameters[name]) is p]
         return shards
+
+    def call(self, fn: LossFunction, batch: Any) -> Any:
+        output = fn(self.model, batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if isinstance(loss, Tensor) and not loss.ndim and local(loss) is not loss:
+            raise ConfigError(
+                "The loss is a DTensor, since a term of it comes from a divided parameter. Call "
+                "full_tensor() on that term before you add it, or use weight decay."
+            )
+        return output
 
     def watch_usage(self) -> None:
         """Nothing fills in zeros here."""

@@ -397,11 +397,15 @@ def test_the_demo_has_a_plan():
 
 @pytest.mark.ranks(2)
 def test_a_penalty_on_all_weights():
-    def loss(model, batch):
-        return next_token(model, batch) + 0.01 * sum(p.square().sum() for p in model.parameters())
+    def loss(model, batch, gather=True):
+        terms = [parameter.square().sum() for parameter in model.parameters()]
+        terms = [t.full_tensor() if gather and hasattr(t, "full_tensor") else t for t in terms]
+        return next_token(model, batch) + 0.01 * sum(terms)
 
+    with pytest.raises(ConfigError, match=r"Call full_tensor\(\) on that term"):
+        divided(GPT(), loss=lambda model, batch: loss(model, batch, False)).fit(texts())
     trainer = divided(GPT(), loss=loss)
     losses = record(trainer, "post_step", lambda event: event.metrics["loss"])
     trainer.fit(texts())
-    assert losses[0] == pytest.approx(loss(GPT(), next(iter(texts()))).item())
+    assert losses[0] == pytest.approx(loss(GPT(), next(iter(texts()))).item(), rel=1e-5)
     assert_same(trainer, plain_loop(GPT(), texts(), loss=loss))

@@ -132,9 +132,9 @@ class Averaging(Layout):
 
     def call(self, fn: LossFunction, batch: Any) -> Any:
         if not (self._drift.windows_left and torch.is_grad_enabled()):
-            return fn(self.model, batch)
+            return super().call(fn, batch)
         with self._drift.noting_changes(self.parameters):
-            return fn(self.model, batch)
+            return super().call(fn, batch)
 
     def reduce_during(self, event: BackwardEvent, backward: Callable[[], Any]) -> None:
         """Run a window's last backward pass, averaging the gradients as they come."""
