@@ -33,6 +33,16 @@ def test_the_demo_gives_the_same_curve_under_torchrun_with_each_backend():
         assert demo("--pack", backend, ranks=2)[1] == pytest.approx(expected, abs=1e-3), backend
 
 
+@pytest.mark.soak
+@pytest.mark.device
+def test_the_float8_curve_stays_within_two_percent_of_bf16s():
+    options = ["--steps=200", "--pack=bf16-mixed"]
+    (output, losses), (_, expected) = demo(*options, "--pack=float8"), demo(*options)
+    assert "in blocks.*.qkv (3)" in output
+    assert losses != expected
+    assert losses == pytest.approx(expected, rel=0.02)
+
+
 def test_text_saved_on_windows_is_the_same_text(tmp_path):
     text = "naïve line\n" * 200
     (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -53,6 +53,8 @@ class GPT(nn.Module):
         "blocks.*.mlp.1": "colwise",
         "blocks.*.mlp.3": "rowwise",
     }
+    # For the pack "float8", which would find these too small to gain.
+    float8_layers = ("blocks",)
 
     def __init__(self, width: int = 128, layers: int = 3, heads: int = 4) -> None:
         super().__init__()

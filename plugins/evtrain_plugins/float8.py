@@ -27,8 +27,8 @@ class Float8(Pack):
     """Run linear layers' matrix products in float8. The weights keep their names and dtype.
 
     Args:
-        layers: Globs of the layers' names, or a test `layers(name, layer)`. By default, those that
-            are large enough to gain, other than the model's head.
+        layers: Globs of the layers' names, or a test `layers(name, layer)`. By default the model's
+            `float8_layers`, or else those that are large enough to gain, other than its head.
         recipe: torchao's "tensorwise", which is the fastest, "rowwise" or "rowwise_with_gw_hp".
     """
 
@@ -98,7 +98,8 @@ class Float8(Pack):
     def _choose(self, model: nn.Module) -> dict[str, nn.Linear]:
         # A subclass has a forward pass of its own, or is never called.
         layers = {own_name(n): m for n, m in model.named_modules() if type(m) is nn.Linear}
-        if (choice := self._choice) is None:
+        choice = getattr(model, "float8_layers", None) if self._choice is None else self._choice
+        if choice is None:
             from torchao.float8 import _auto_filter_for_recipe  # its measured thresholds
 
             gains = _auto_filter_for_recipe(self.recipe.partition("_")[0], [])
