@@ -101,6 +101,7 @@ def cosine(optimizer, steps):
     "seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 30))]
 )
 def test_a_run_may_change_its_layout_and_its_ways_at_each_resume(seed, tmp_path):
+    torch.compiler.reset()  # or earlier tests count towards its limit of recompilations
     draw, data = random.Random(seed), list(loader(3 * 4 * 21))
     layouts = [
         list,
