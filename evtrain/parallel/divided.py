@@ -205,6 +205,6 @@ def _place_gradient_like(parameter: Any) -> None:
     """torch leaves a gradient as it comes: partial sums for a norm, and whole for an embedding."""
     is_trained, placements = parameter.requires_grad, parameter.placements
     parameter.requires_grad_(True).register_hook(
-        lambda gradient: gradient.redistribute(placements=placements)
+        lambda g: g if g.placements == placements else g.redistribute(placements=placements)
     )
     parameter.requires_grad_(is_trained)
