@@ -68,6 +68,7 @@ nav:
       - api-packs.md
       - api-events.md
       - api-pack-authors.md
+      - checkpoint-format.md
       - trace-format.md
       - benchmarks.md
       - CHANGELOG.md

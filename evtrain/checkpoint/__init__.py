@@ -1,1 +1,1 @@
-"""One checkpoint format for every backend. docs/checkpoints.md describes it."""
+"""One checkpoint format for every backend. docs/checkpoint-format.md describes it."""
