@@ -54,6 +54,7 @@ nav:
       - recipes.md
       - ranks.md
       - sharding.md
+      - tensor-parallel.md
       - speed.md
       - capture.md
       - float8.md

@@ -15,7 +15,7 @@ PACK_MEMBERS = {
     "SWA": ["full_state_dict", "finish"],
     "Logger": ["open", "write", "sync", "release", "reopen", "close"],
     "Trace": ["records", "spans", "close"],
-    **{name: ["init_context"] for name in ("DeepSpeed", "FSDP", "Precision")},
+    **{name: ["init_context"] for name in ("DeepSpeed", "FSDP", "Precision", "TensorParallel")},
 }
 
 
