@@ -37,6 +37,7 @@ bench-all: bench
 	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.peers mlp
 	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.sharding
 	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.mixed_memory
+	$(BIN)/torchrun $(TWO_RANKS) -m benchmarks.tensor_parallel
 	$(BIN)/python -m benchmarks.finetuning
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scale

@@ -27,6 +27,7 @@ def held_out_losses(text_file, *options, ranks=1):
 
 
 @hub
+@pytest.mark.soak
 def test_fine_tuning_lowers_the_held_out_loss(text_file):
     before, after = held_out_losses(text_file)
     assert after < before
@@ -53,6 +54,7 @@ def compare_lora(text_file):
 
 
 @hub
+@pytest.mark.soak
 def test_lora_is_the_same_under_fsdp_and_zero(text_file):
     on_ranks(2, compare_lora, text_file=text_file)
 

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, TypeVar, cast
 
@@ -64,10 +64,10 @@ class World:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
             self.channel = self.new_channel()
+            # For calls that never block. Opened now, since connecting to a dead rank takes long.
+            self.store = self.open_store()
             seconds = min(_LONG_WAIT_SECONDS, self.timeout.total_seconds() / 3)
-            self.watchdog = Watchdog(
-                self.rank, self.size, self.open_store(), self._progress, seconds
-            )
+            self.watchdog = Watchdog(self.rank, self.size, self.store, self._progress, seconds)
             self._sharing = self._ranks_on_one_gpu()
 
     def __repr__(self) -> str:
@@ -172,11 +172,6 @@ class World:
     def open_store(self) -> Any:
         """A new connection to the job's key-value store, which takes no other rank to use."""
         return self.channel.group.get_group_store().clone()
-
-    @cached_property
-    def store(self) -> Any:
-        """One such connection, for calls that never block."""
-        return self.open_store()
 
     def barrier(self) -> None:
         """Wait until every rank is here."""

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.errors import ConfigError
 from evtrain.parallel.blocks import find_blocks
 from evtrain.parallel.drift import is_plain
@@ -31,9 +31,7 @@ class Absent(Tensor):
             alias = parameter_without_memory(cls, args[0])
             vars(alias).update(vars(args[0]))
             return alias
-        tensors: list[Tensor] = []
-        map_tensors(tensors.append, (args, kwargs))
-        absent = [tensor for tensor in tensors if isinstance(tensor, Absent)]
+        absent = [tensor for tensor in tensors_of((args, kwargs)) if isinstance(tensor, Absent)]
         wholes = absent[0].shards.for_operation(absent)
         args, kwargs = map_tensors(lambda t: wholes.get(id(t), t), (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import tensors_of
 from evtrain.torch_internals import version
 
 # A write to repeat on a real tensor, or None for one that used other meta tensors.
@@ -70,9 +70,7 @@ def _noted(tensor: Tensor) -> list[Write]:
 
 
 def _repeatable(target: Tensor, func: Any, args: list[Any], options: dict[str, Any]) -> Write:
-    others: list[Tensor] = []
-    map_tensors(others.append, (args, options))
-    if not target.is_meta or any(other.is_meta for other in others):
+    if not target.is_meta or any(other.is_meta for other in tensors_of((args, options))):
         return None
     view = target.shape, target.stride(), target.storage_offset()
     return partial(_write, view, func, args, options)

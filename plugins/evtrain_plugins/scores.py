@@ -32,7 +32,7 @@ class TorchMetrics(Pack):
         def gather(tensor: Tensor, group: object = None) -> list[Tensor]:
             # A rank with no batches has a state of another shape and dtype, which torchmetrics'
             # own gathering cannot take.
-            parts = trainer.world.exchange("gathering a metric's state", tensor.cpu())
+            parts = trainer.mesh.exchange("gathering a metric's state", tensor.cpu())
             return [part.to(tensor.device) for part in [p for p in parts if p.numel()] or parts]
 
         for metric in self._metrics.values():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from evtrain_plugins import TorchMetrics
-from tests.helpers import Net, dataset, loader, mse, record
+from evtrain_plugins import TensorParallel, TorchMetrics
+from tests.helpers import Net, dataset, loader, mse, quiet, record
 from tests.sharding.backends import everywhere, under
 
 torchmetrics = pytest.importorskip("torchmetrics")
@@ -36,3 +36,16 @@ def test_metrics_are_exact_over_uneven_ranks_and_one_with_no_batch(backend, batc
         torch.tensor([metrics[f"recall/{i}"] for i in range(3)]), expected["recall"]
     )
     assert heard == [metrics, metrics]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_share_a_model_count_a_sample_once():
+    scores = TorchMetrics(
+        {"rows": torchmetrics.SumMetric()}, lambda output, batch: (len(batch[0]),)
+    )
+    divided = TensorParallel(2, {"first": "colwise_gather_output"})
+    model = torch.nn.ModuleDict({"first": torch.nn.Linear(5, 4)})
+    trainer = quiet(
+        model, lambda model, batch: model.first(batch[0]).mean(), packs=[scores, divided]
+    )
+    assert trainer.evaluate(loader(19))["rows"] == 19
