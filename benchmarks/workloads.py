@@ -117,6 +117,14 @@ WORKLOADS = {
         11,
         True,
     ),
+    "narrow": Workload(
+        "GPT, 12 layers of width 16, 2 x 16 tokens",
+        lambda: GPT(16, 12),
+        tokens(2, 16, 256),
+        60,
+        11,
+        True,
+    ),
     "gpt": Workload(
         "GPT, 4 layers of width 128, 8 x 64 tokens", lambda: GPT(128, 4), tokens(8, 64, 256), 6, 7
     ),
