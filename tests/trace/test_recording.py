@@ -61,6 +61,7 @@ def test_one_rank_can_trace_alone(tmp_path):
 
 def test_an_untraced_fit_runs_no_tracing_code():
     trainer, files = line_trainer(), set()
+    gc.collect()  # or an earlier test's trace may end during the fit
     sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
     try:
         trainer.fit([rows(1.0)])
