@@ -24,6 +24,7 @@ from tests.sharding import test_transformers as language
 from tests.sharding.backends import each, pack
 
 DATA = list(loader(36))
+DOUBLES = [(x.double(), y.double()) for x, y in DATA]
 # A GPU's update is replayed with its rate in float32, and its kernels may sum in another order.
 ROUNDING = 1e-6 if torch.cuda.is_available() else 0
 
@@ -142,7 +143,7 @@ def penalise_gradient(event):
 
 
 def call_again(event):
-    event.trainer.evaluate(DATA[:5])
+    event.trainer.evaluate(DOUBLES[:5])
 
 
 def with_prediction(model, batch):
@@ -169,7 +170,14 @@ def test_handlers_may_differentiate_as_they_like(handler, first_step, verb):
         else:
             trainer.wrap("forward", after, when=is_due)
 
-    capture, *_ = both(loss=with_prediction, before=before, tolerance=1e-6)
+    # In float64, since a second derivative is summed in another order, and Adam magnifies that.
+    capture, *_ = both(
+        lambda: noisy().double(),
+        with_prediction,
+        DOUBLES,
+        before=before,
+        tolerance=ROUNDING or 1e-10,
+    )
     assert capture.replayed or (first_step == 0 and handler in (balance, penalise_gradient))
 
 
