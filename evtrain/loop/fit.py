@@ -72,11 +72,8 @@ class Fit:
         finally:
             self._training.end()
             self._data.in_fit = False
-            del (
-                self._feed,
-                self._val,
-                self._abandoned,
-            )  # or their workers would outlive a change of data
+            # Or their workers would outlive a change of data.
+            del self._feed, self._val, self._abandoned
         return self._terminated
 
     def _run(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.parallel.drift import is_plain
 from evtrain.parallel.layout import Shard
 from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, local, version
@@ -153,8 +153,7 @@ class Gathered:
         torch.clear_autocast_cache()  # or it keeps its 16-bit copy of every unit's weights
         # The backend gathers again from a hook on each output, and a view that is changed in
         # place loses its hooks.
-        tensors: list[Tensor] = []
-        map_tensors(tensors.append, output)
+        tensors = tensors_of(output)
         copies = {t: t.clone() for t in tensors if t.requires_grad and is_view(t)}
         for tensor in (copies.get(t, t) for t in tensors):
             if tensor.grad_fn is not None:

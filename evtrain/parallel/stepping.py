@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, optim
 from torch.overrides import TorchFunctionMode
 
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.distributed import randomness
 from evtrain.torch_internals import local
 
@@ -70,8 +70,7 @@ class MixedTensors(WholeReductions):
         return [results[index] for index in sorted(results)]
 
     def _run(self, function: Any, types: Any, kwargs: Any, args: Sequence[Any]) -> Any:
-        tensors: list[Tensor] = []
-        map_tensors(tensors.append, args)
+        tensors = tensors_of(args)
         if len(set(map(_mesh_of, tensors))) > 1:
             # A number can join any mesh. Larger ones must stay as they are beside a divided one.
             are_whole = all(map(_is_whole, tensors))

@@ -8,15 +8,9 @@ from evtrain.checkpoint.storage import Folder
 from evtrain.cli import main
 from evtrain_plugins import Checkpoint
 from tests.helpers import Net, assert_same, plain_loop, quiet, shuffled
-from tests.s3 import client, serve
+from tests.s3 import client
 
 pytestmark = pytest.mark.cpu
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve() as server:
-        yield server
 
 
 @pytest.fixture

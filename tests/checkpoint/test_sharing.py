@@ -25,7 +25,7 @@ from evtrain_plugins import EMA, Checkpoint
 from tests.checkpoint.test_processes import FILE_CALLS
 from tests.helpers import assert_same, plain_loop, quiet
 from tests.pool import process_context
-from tests.s3 import client, serve
+from tests.s3 import client
 from tests.sharding.backends import BACKENDS, each, under
 
 pytestmark = pytest.mark.cpu
@@ -95,12 +95,6 @@ def flip_shared(run):
     damaged = bytearray(system.cat_file(path))
     damaged[-5] ^= 1
     system.pipe_file(path, bytes(damaged))
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve() as server:
-        yield server
 
 
 @pytest.fixture

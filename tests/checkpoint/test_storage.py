@@ -14,7 +14,6 @@ from evtrain.checkpoint.storage import Folder
 from evtrain_plugins import Checkpoint
 from tests.checkpoint.test_faults import flip, tensor_file
 from tests.helpers import Net, assert_same, loader, plain_loop, quiet, record
-from tests.s3 import serve
 
 pytestmark = pytest.mark.cpu
 
@@ -22,12 +21,6 @@ pytestmark = pytest.mark.cpu
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(storage, "WAITS", (0.001,) * 7)
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve() as server:
-        yield server
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from evtrain.sharding import (
     GatheringLayout,
     find_blocks,
     gather_pieces,
-    map_tensors,
     outside_inference_mode,
 )
+from evtrain.toolkit import tensors_of
 
 _IN_USE = -2  # in place of a module's number, among those that keep a parameter whole
 
@@ -91,8 +91,7 @@ class UnevenCalls:
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if gathered := self._calls.pop():
-            returned: list[Tensor] = []  # a module may hand its bias to its caller
-            map_tensors(returned.append, output)
+            returned = tensors_of(output)  # a module may hand its bias to its caller
             self._kept += set(gathered).intersection(returned)
             self._release(gathered, but=self._kept)
 
