@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from evtrain.errors import ConfigError, printable
-from evtrain.trace.pack import parse_steps
+from evtrain.trace.steps import parse_steps
 
 if TYPE_CHECKING:
     from evtrain.trace.reader import RankTrace
@@ -31,7 +31,7 @@ def add_command(commands: Any) -> None:
 
     add("summary", _summary)
     show = add("show", _show)
-    show.add_argument("--step", type=int, required=True, metavar="N", help="counted from 0")
+    show.add_argument("--step", type=int, required=True, metavar="N", help="from 1, as in logs")
     show.add_argument("--rank", type=int, metavar="R", help="default: the first that is traced")
     diff = add("diff", _diff)
     diff.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second run")
@@ -60,13 +60,13 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    """Find where two runs part, or the ranks of one. If they do, the exit status is 1."""
+    """Find where two runs differ, or the ranks of one. If they do, the exit status is 1."""
     from evtrain.trace.diff import between_ranks, between_runs
 
     run = _open(options.trace)
-    parted, lines = between_runs(run, _open(options.other)) if options.other else between_ranks(run)
+    differ, lines = between_runs(run, _open(options.other)) if options.other else between_ranks(run)
     _print(lines)
-    return int(parted)
+    return int(differ)
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -2,104 +2,167 @@
 
 import json
 import logging
-import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from evtrain.errors import printable
 
 logger = logging.getLogger("evtrain")
-_OURS = str(Path(__file__).parents[1])  # the packs' folder begins alike once it is installed
-_PACKS = f"{os.sep}evtrain_plugins{os.sep}"
-_COLLECTIVES = tuple(os.path.join(torch.__path__[0], each) for each in ("distributed", "autograd"))  # noqa: PTH118
+_OUR_CODE = str(Path(__file__).parents[1])
+_COLLECTIVES = tuple(str(Path(torch.__path__[0], each)) for each in ("distributed", "autograd"))
+_LIBRARIES = (sys.prefix, sys.base_prefix, "<")
 _MOST_NAMED = 8
+_SPEAKER, _VERDICT = "evtrain/waiting/speaker", "evtrain/waiting/verdict"
+
+
+class Traced(Protocol):
+    """What a trace adds: a timeout of the user's, and a finer view of where this rank is."""
+
+    timeout: float
+    moved: int  # changes whenever the loop moves
+    stages: int  # how many have begun since the last exchange
+
+    def position(self) -> str:
+        """The step and the handler that is running, or "" outside the trainer."""
+
+    def note_verdict(self, missing: list[int], verdict: str) -> None:
+        """Record which ranks the job is waiting for."""
+
+
+class Report(NamedTuple):
+    """Where a rank stands still. `stages` is None if it is not traced."""
+
+    exchanges: int
+    stages: int | None
+    is_waiting: bool
+    position: str
 
 
 class Watchdog:
-    """Ranks compare notes in the job's store, and only once they have stood still for `seconds`.
+    """A rank that has stood still for `seconds` puts a report in the job's key-value store.
 
-    `progress()` counts the exchanges that this rank has entered, or is None while a trace reports.
+    One of the ranks that wait reads all the reports, and names those who are
+    missing. `exchanges()` says how many exchanges between the ranks this one has entered.
     """
 
     def __init__(
-        self, rank: int, size: int, store: Any, progress: Callable[[], int | None], seconds: float
+        self, rank: int, size: int, store: Any, exchanges: Callable[[], int], seconds: float
     ) -> None:
-        self._rank, self._size, self._store, self._progress = rank, size, store, progress
-        self.seconds, self._thread = seconds, threading.get_ident()
-        self.verdict = ""  # on the wait that is going on
+        self._rank, self._size, self._store, self._exchanges = rank, size, store, exchanges
+        self._seconds, self._thread = seconds, threading.get_ident()
+        self.trace: Traced | None = None
+        # Who is missing from the wait that is going on, in words.
+        self.verdict = ""
         threading.Thread(target=self._run, name="evtrain-watchdog", daemon=True).start()
+
+    @property
+    def seconds(self) -> float:
+        trace = self.trace
+        return self._seconds if trace is None else min(self._seconds, trace.timeout)
 
     def _run(self) -> None:
         try:
             while True:
-                before = self._progress()
-                if self._stands_still(before, self.seconds) and before is not None:
-                    self._report(before)
+                progress = self._progress()
+                if self._stands_still(progress, lambda: self.seconds):
+                    self._report_until_moved(progress)
         except RuntimeError:  # the store went with the rank that held it
             return
 
-    def _stands_still(self, before: int | None, seconds: float) -> bool:
-        until = time.monotonic() + seconds
-        while time.monotonic() < until:
-            time.sleep(min(self.seconds / 8, 1.0))
-            if self._progress() != before:
+    def _progress(self) -> object:
+        trace = self.trace
+        return self._exchanges(), trace and trace.moved
+
+    def _stands_still(self, progress: object, seconds: Callable[[], float]) -> bool:
+        began = time.monotonic()
+        while time.monotonic() - began < seconds():
+            time.sleep(min(self.seconds / 8, 0.25))
+            if self._progress() != progress:
                 return False
         return True
 
-    def _report(self, progress: int) -> None:
-        began, pause = time.monotonic() - self.seconds, min(self.seconds / 2, 5.0)
+    def _report_until_moved(self, progress: object) -> None:
+        store, began, own = self._store, time.monotonic() - self.seconds, str(self._rank)
+        is_speaker = False
         while True:
-            is_waiting, line = self._position()
-            self._store.set(_key(self._rank), json.dumps([progress, is_waiting, line]))
-            # The others have come to a halt a little earlier or later.
-            if not self._stands_still(progress, pause):
+            report = self._report()
+            store.set(_key(self._rank), json.dumps(report))
+            # The other ranks have come to a halt a little earlier or later.
+            if not self._stands_still(progress, lambda: min(self.seconds / 2, 5.0)):
                 break
-            if is_waiting and not self.verdict and (missing := self._missing(progress)):
-                self.verdict = missing
-                if self._store.add(f"evtrain/waiting/speaker/{progress}", 1) == 1:
+            trace = self.trace
+            if not is_speaker and (report.is_waiting or (trace and trace.position())):
+                is_speaker = store.compare_set(_SPEAKER, "", own).decode() == own
+            if is_speaker:
+                reports = {rank: self._read(_key(rank)) for rank in range(self._size)}
+                found = find_missing({rank: r and Report(*r) for rank, r in reports.items()})
+                store.set(_VERDICT, json.dumps(found))
+            missing, verdict = self._read(_VERDICT) or ([], "")
+            if verdict and verdict != self.verdict:
+                if trace is not None:
+                    trace.note_verdict(missing, verdict)
+                if is_speaker:
                     waited = f"Rank {self._rank} has waited {time.monotonic() - began:.0f} s"
-                    logger.warning("%s", printable(f"{waited}. {missing}"))
-            pause *= 2
+                    logger.warning("%s", printable(f"{waited}. {verdict}"))
+                self.verdict = verdict
         self.verdict = ""
-        self._store.set(_key(self._rank), "null")
+        store.set(_key(self._rank), "null")
+        if is_speaker:
+            store.multi_set([_VERDICT, _SPEAKER], ["null", ""])
 
-    def _position(self) -> tuple[bool, str]:
-        """Whether the trainer is inside a collective, and the user's innermost line."""
-        frame = sys._current_frames().get(self._thread)
-        stack = (
-            [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
-            if frame
-            else []
-        )
-        ours = [name.startswith(_OURS) or _PACKS in name for name, _ in stack]
-        is_waiting = any(ours) and (ours[0] or stack[0][0].startswith(_COLLECTIVES))
-        libraries = (sys.prefix, sys.base_prefix, "<")
+    def _read(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def _report(self) -> Report:
+        stack, trace = stack_of(self._thread)[::-1], self.trace
+        ours = [_is_ours(frame.filename) for frame in stack]
+        # A collective is a call into C, so the innermost frame is ours or one of torch's wrappers.
+        is_waiting = any(ours) and (ours[0] or stack[0].filename.startswith(_COLLECTIVES))
         users = [
-            at
-            for at, own in zip(stack, ours, strict=True)
-            if not own and not at[0].startswith(libraries)
+            f for f in stack if not _is_ours(f.filename) and not f.filename.startswith(_LIBRARIES)
         ]
-        return is_waiting, "{}:{}".format(*(users or stack or [("?", 0)])[0])
+        line = next((f"{frame.filename}:{frame.lineno}" for frame in users + stack), "no line")
+        position = "" if trace is None else trace.position()
+        stages = None if trace is None else trace.stages
+        return Report(self._exchanges(), stages, is_waiting, position or line)
 
-    def _missing(self, progress: int) -> str:
-        sentences = []
-        for rank in range(self._size):
-            report = self._store.check([_key(rank)]) and json.loads(self._store.get(_key(rank)))
-            if not report:
-                sentences.append(
-                    f"Rank {rank} gives no sign of life: it may be stopped or cut off."
-                )
-            elif report[0] < progress or not report[1]:
-                sentences.append(f"Rank {rank} is missing: it is at {report[2]}.")
-        more = len(sentences) - _MOST_NAMED
-        return " ".join(sentences[:_MOST_NAMED] + [f"So are {more} more."] * (more > 0))
+
+def stack_of(thread: int) -> list[traceback.FrameSummary]:
+    """A thread's frames, outermost first."""
+    frame = sys._current_frames().get(thread)
+    return [] if frame is None else traceback.extract_stack(frame)
+
+
+def find_missing(reports: Mapping[int, Report | None]) -> tuple[list[int], str]:
+    """The ranks that gave no report, are behind, or are not in the others' collective."""
+    heard = [report for report in reports.values() if report is not None]
+    all_traced = all(report.stages is not None for report in heard)
+
+    def progress(report: Report) -> tuple[int, int]:
+        return report.exchanges, (report.stages or 0) if all_traced else 0
+
+    least, most = min(map(progress, heard)), max(map(progress, heard))
+    some_wait, missing = any(report.is_waiting for report in heard), {}
+    for rank, report in reports.items():
+        if report is None:
+            missing[rank] = f"Rank {rank} gives no sign of life: it may be stopped or cut off."
+        elif progress(report) == least < most or (some_wait and not report.is_waiting):
+            missing[rank] = f"Rank {rank} is missing: it is at {report.position}."
+    sentences = list(missing.values())[:_MOST_NAMED]
+    if len(missing) > _MOST_NAMED:
+        sentences.append(f"The same goes for {len(missing) - _MOST_NAMED} more.")
+    return list(missing), " ".join(sentences)
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_OUR_CODE) or "evtrain_plugins" in Path(filename).parts
 
 
 def _key(rank: int) -> str:

@@ -291,8 +291,8 @@ class World:
         finally:
             self.channel.patience = None
 
-    def _progress(self) -> int | None:
-        return self.exchanges if self.observer is None else None
+    def _progress(self) -> int:
+        return self.exchanges
 
     def _own_device(self) -> torch.device:
         accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -24,10 +24,10 @@ class Curves:
         self._recorder = recorder
         self.unread: deque[tuple[int, int, Mapping[str, float]]] = deque()
 
-    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+    def add(self, metrics: Mapping[str, float]) -> None:
         """Keep a step's lazy means, and read them all once the oldest has waited long enough."""
         now = self._recorder.moved
-        self.unread.append((step, now, metrics))
+        self.unread.append((self._recorder.step, now, metrics))
         if now - self.unread[0][1] > _READ_AFTER_NS or len(self.unread) == _MOST_STEPS:
             self.drain()
 
@@ -52,7 +52,7 @@ class DeviceTimes:
         recorder, site_number = self._recorder, self._recorder.number_of(site)
 
         def timed(event: Any, *rest: Any) -> Any:
-            if not recorder.records(event.step):
+            if not recorder.is_recording():
                 return call(event, *rest)
             start, began = recorder.moved, self._mark()
             result = call(event, *rest)

@@ -1,4 +1,4 @@
-"""`evtrain trace diff`: the first place at which two runs, or the ranks of one, part."""
+"""`evtrain trace diff`: the first place at which two runs, or the ranks of one, differ."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain, islice, takewhile, zip_longest
@@ -14,7 +14,7 @@ _LOOKAHEAD = 200
 
 
 class Moment(NamedTuple):
-    """Something that happened. Two traces agree for as long as their moments' keys do."""
+    """A span, veto, error or change. Two traces agree for as long as these have equal keys."""
 
     key: Hashable
     step: int
@@ -44,8 +44,8 @@ class Side(NamedTuple):
     trace: RankTrace
 
 
-class Parting(NamedTuple):
-    """Where two sides part."""
+class Difference(NamedTuple):
+    """The step at which two sides first differ, and how."""
 
     step: int
     lines: list[str]
@@ -55,7 +55,7 @@ Moments = Callable[[Iterator[Entry]], Iterator[Moment]]
 
 
 def between_runs(a: Sequence[RankTrace], b: Sequence[RankTrace]) -> tuple[bool, list[str]]:
-    """Whether two runs part, and the lines that say where. Equal ranks are compared."""
+    """Whether two runs differ, and the lines that say where. Equal ranks are compared."""
     of_b = {trace.rank: trace for trace in b}
     pairs = [(one, of_b[one.rank]) for one in a if one.rank in of_b]
     if not pairs:
@@ -75,7 +75,7 @@ def between_runs(a: Sequence[RankTrace], b: Sequence[RankTrace]) -> tuple[bool, 
 
 
 def between_ranks(run: Sequence[RankTrace]) -> tuple[bool, list[str]]:
-    """Whether a run's ranks part in what they must share, and the lines that say where."""
+    """Whether a run's ranks differ in what they must share, and the lines that say where."""
     if len(run) < 2:
         raise ConfigError(f"{run[0].name} is the only rank. Give a second run to compare it with.")
     first, *others = (Side(f"rank {trace.rank}", trace) for trace in run)
@@ -97,21 +97,23 @@ def _report(
     starts = [_common_start(*pair) for pair in pairs]
     if late := max(filter(None, starts), default=None):
         lines.append(f"They begin at different steps, and are compared from step {late}.")
-    parted = False
+    differ = False
     for subject, moments in [("Control flow", flow), *[("Values", values)] * watched]:
-        found = (_parting(*pair, moments, at) for pair, at in zip(pairs, starts, strict=True))
-        if parting := min(filter(None, found), key=lambda each: each.step, default=None):
-            lines += [f"{subject}: they part at step {parting.step}."]
-            lines += [f"  {line}" for line in parting.lines]
-            parted = True
+        found = (
+            _first_difference(*pair, moments, at) for pair, at in zip(pairs, starts, strict=True)
+        )
+        if first := min(filter(None, found), key=lambda each: each.step, default=None):
+            lines += [f"{subject}: they part at step {first.step}."]
+            lines += [f"  {line}" for line in first.lines]
+            differ = True
         else:
             lines.append(f"{subject}: the same, as far as both were recorded.")
     if not watched:
         lines.append("Values: not compared, since that takes watch=True on both sides.")
-    return parted, lines
+    return differ, lines
 
 
-def _parting(a: Side, b: Side, moments: Moments, start: int | None) -> Parting | None:
+def _first_difference(a: Side, b: Side, moments: Moments, start: int | None) -> Difference | None:
     streams = [moments(_from_step(side.trace, start)) for side in (a, b)]
     for one, other in zip_longest(*streams):
         if one is None or other is None:
@@ -126,7 +128,7 @@ def _parting(a: Side, b: Side, moments: Moments, start: int | None) -> Parting |
                 step, lines = one.step, [f"only {lines[0]}"]
             elif lag_b < lag_a:
                 step, lines = other.step, [f"only {lines[1]}"]
-        return Parting(step, lines)
+        return Difference(step, lines)
     return None
 
 
@@ -137,13 +139,13 @@ def _lag(stream: Iterator[Moment], current: Moment, sought: Moment) -> int:
     return next((lag for lag, moment in enumerate(ahead) if moment.slot == sought.slot), _LOOKAHEAD)
 
 
-def _after_the_end(ended: Side, other: Side, moment: Moment) -> Parting | None:
+def _after_the_end(ended: Side, other: Side, moment: Moment) -> Difference | None:
     trace = ended.trace
     if trace.full or (trace.last_step is not None and moment.step > trace.last_step):
         return None
     ending = f"ends inside {trace.open[-1].path}" if trace.open else "ends"
     step = trace.open[-1].step if trace.open else moment.step
-    return Parting(step, [f"{ended.name}: {ending}", f"{other.name}: {moment}"])
+    return Difference(step, [f"{ended.name}: {ending}", f"{other.name}: {moment}"])
 
 
 def _begins_a_window(entry: Entry) -> bool:

@@ -1,4 +1,4 @@
-"""Where traces lie: `DIR/run-N/rank-R.jsonl`, so that no run replaces another."""
+"""The names of trace files: `DIR/run-N/rank-R.jsonl`, so that no run replaces another."""
 
 import itertools
 import re
@@ -8,12 +8,12 @@ from typing import BinaryIO
 from evtrain.distributed.world import World
 from evtrain.errors import ConfigError
 
-FORMAT, VERSION = "evtrain-trace", 1
+FORMAT, VERSION = "evtrain-trace", 2
 
 
 def create(folder: Path, world: World) -> tuple[Path, BinaryIO]:
-    """This rank's file in a new run. It takes no collective, since a rank may trace alone."""
-    store = world.open_store() if world.size > 1 else None
+    """Open this rank's file in a new run, with no collective, since a rank may trace alone."""
+    store = world.store if world.size > 1 else None
     attempts = itertools.count()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ def create(folder: Path, world: World) -> tuple[Path, BinaryIO]:
 
 
 def find(path: Path) -> list[Path]:
-    """The files of one run, by rank: of the latest if `path` holds several. It may be one file."""
+    """The files of a run, by rank. `path` is a file, a run, or a folder whose latest run counts."""
     if path.is_file():
         return [path]
     if not path.is_dir():

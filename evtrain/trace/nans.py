@@ -26,7 +26,7 @@ class NanSearch:
         self._found = False
 
     def follow(self, value: Any, owner: str | None = None) -> None:
-        """Put what is new in `value` and in its graph down to `owner`, or the running module."""
+        """Attribute a NaN in `value`, and its new graph nodes, to `owner` or the running module."""
         owner = owner or self._inside[-1][1]
         if not self._found and has_nan(value):
             self._report(owner)

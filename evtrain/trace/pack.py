@@ -1,10 +1,9 @@
-"""The `Trace` pack, and the environment variables that stand for it."""
+"""The `Trace` pack, and the environment variables that turn it on."""
 
 import io
 import json
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -16,11 +15,11 @@ from evtrain.trace import files
 from evtrain.trace.recorder import Recorder
 from evtrain.trace.sink import LEAST_BYTES, Sink, clipped
 from evtrain.trace.spans import Span
+from evtrain.trace.steps import ALL_STEPS, parse_steps
 from evtrain.trace.tracer import Tracer
 from evtrain.trainer.packs import Pack
 from evtrain.trainer.trainer import Trainer
 
-ALL_STEPS = range(sys.maxsize)
 _VARIABLE = "EVTRAIN_TRACE"
 _DISK_BYTES, _MEMORY_BYTES = 2**30, 2**26
 
@@ -37,7 +36,8 @@ class Trace(Pack):
         dir: Each run gets a new folder in it, with a file per rank. None records in memory.
         watch: Also find out who changes the loss, gradients, weights, learning rates and random
             state, and what first makes a NaN. It is slow, so choose `steps` in a large job.
-        steps: The steps to record, such as `range(100, 110)`. Errors and hangs always are.
+        steps: The steps to record, such as `range(100, 110)`. The first step is 1, as in logs.
+            Errors and hangs are recorded at any step.
         max_bytes: The most that a rank records: 1 GiB on disk by default, or 64 MiB in memory.
         timeout: After this many seconds in one place, each rank reports where it is.
         device_times: Also time each span on the GPU, with CUDA events.
@@ -97,7 +97,7 @@ class Trace(Pack):
             path, file = files.create(self.dir, trainer.world)
             self.path = path.absolute()
         sink = Sink(file, self.max_bytes)
-        recorder = Recorder(sink, trainer.state, self.steps, unbuffered=self.watch)
+        recorder = Recorder(sink, trainer.state, self.steps, self.timeout, unbuffered=self.watch)
         sink.note_now(
             format=files.FORMAT,
             version=files.VERSION,
@@ -109,13 +109,7 @@ class Trace(Pack):
             steps=[self.steps.start, None if self.steps.stop >= sys.maxsize else self.steps.stop],
             packs=[clipped(repr(pack)) for pack in trainer.packs if pack is not self],
         )
-        self._tracer = Tracer(
-            trainer,
-            recorder,
-            watch=self.watch,
-            device_times=self.device_times,
-            timeout=self.timeout,
-        )
+        self._tracer = Tracer(trainer, recorder, watch=self.watch, device_times=self.device_times)
 
     def records(self) -> list[dict[str, Any]]:
         """This rank's records so far, as docs/trace-format.md describes them."""
@@ -140,14 +134,6 @@ class Trace(Pack):
         return io.BytesIO(self._memory.getvalue()) if self.path is None else self.path.open("rb")
 
 
-def parse_steps(text: str) -> range:
-    """`100:110` is steps 100 to 109. Either end may be left out."""
-    match = re.fullmatch(r"(\d{0,18}):(\d{0,18})", text.strip())
-    if not match or not (steps := range(int(match[1] or 0), int(match[2] or sys.maxsize))):
-        raise ConfigError(f"{text!r} is no range of steps. Write one as 100:110, 100: or :110.")
-    return steps
-
-
 def _parse_flag(text: str) -> bool:
     if text.lower() not in ("0", "1", "false", "true"):
         raise ConfigError("Give 1 or 0.")
@@ -164,7 +150,7 @@ _OPTIONS: dict[str, Callable[[str], Any]] = {
 
 
 def from_environment() -> Trace:
-    """The pack named "trace": it follows EVTRAIN_TRACE and EVTRAIN_TRACE_<OPTION>."""
+    """The pack named "trace": it is set up by EVTRAIN_TRACE and EVTRAIN_TRACE_<OPTION>."""
     options = {}
     for name, text in os.environ.items():
         if name.startswith(f"{_VARIABLE}_") and text:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from evtrain.errors import ConfigError
 from evtrain.trace import files, schema
 from evtrain.trace.spans import Change, Site, Span
+from evtrain.trace.steps import Version1Steps
 
 # A record's kind, the span that it opens, closes or lies in, and the record or its `Change`.
 Entry = tuple[str, Span | None, Any]
@@ -17,12 +18,13 @@ MOST_DEPTH = 1000
 
 
 class RankTrace:
-    """One rank's file. After a walk, `open` holds the spans that it ends in."""
+    """One rank's file. After `walk`, `open` holds the spans that had not ended."""
 
     def __init__(self, name: str, opener: Callable[[], BinaryIO]) -> None:
         self.name = name
         self._opener = opener
         header = self._header()
+        self._version: int = header["version"]
         self.rank: int = header["rank"]
         self.ranks: int = header["ranks"]
         self.began: int = header["began"]  # microseconds since 1970
@@ -40,6 +42,7 @@ class RankTrace:
         """Each record in turn. A cut-off last line is passed over, and any other bad one named."""
         self.open, self.sites, self._sizes, self.latest, self.hang_time = [], {}, {}, 0, 0
         decode = json.JSONDecoder().decode
+        self._old_steps = Version1Steps() if self._version == 1 else None
         with self._opener() as file:
             file.readline(MOST_LINE_BYTES)
             for number, line in enumerate(iter(partial(file.readline, MOST_LINE_BYTES), b""), 2):
@@ -60,11 +63,11 @@ class RankTrace:
                 yield entry
 
     def end_of(self, span: Span) -> int:
-        """Where a span is drawn to. One that never ended reaches the last sign of life."""
+        """The end of a span, or the last time in the trace if it never ended."""
         return max(self.latest, self.hang_time) if span.end is None else span.end
 
     def gather(self, wanted: Callable[[Entry], bool]) -> list[Entry]:
-        """The wanted entries, whose spans are complete, with any device times."""
+        """The wanted entries. It reads on to the end, to give their spans ends and device times."""
         entries, spans = [], dict[tuple[Site, int], Span]()
         for entry in self.walk():
             kind, span, record = entry
@@ -96,9 +99,11 @@ class RankTrace:
                 return self._leave(record)
             step = record.get("step")
             plain = len(record) == 3 and type(record.get("in")) is int and type(step) is int
-            if plain and 0 <= step < schema.LARGEST:
+            if plain and 0 <= step < schema.LARGEST and self._old_steps is None:
                 return self._enter(record)
         kind = schema.kind_of(record)
+        if self._old_steps is not None and "step" in schema.RECORDS[kind]:
+            self._old_steps.renumber(kind, record, self.sites, self.open)
         if kind in ("in", "out"):
             return self._enter(record) if kind == "in" else self._leave(record)
         return self._note(kind, record)
@@ -200,10 +205,10 @@ class RankTrace:
             header = None
         if not isinstance(header, dict) or header.get("format") != files.FORMAT:
             raise self._bad(1, "it is not the UTF-8 header of an evtrain trace")
-        if header.get("version") != files.VERSION:
+        if header.get("version") not in (1, files.VERSION):
             raise ConfigError(
                 f"{self.name} is a trace of version {header.get('version')!r:.20}, and this "
-                f"evtrain reads version {files.VERSION}. Use the evtrain that wrote it."
+                f"evtrain reads versions up to {files.VERSION}. Use the evtrain that wrote it."
             )
         try:
             schema.require(schema.HEADER, header)

@@ -1,4 +1,4 @@
-"""As much of a rank's trace as a page can draw."""
+"""A sample of a rank's trace that is small enough for a page to draw."""
 
 import math
 from collections import defaultdict

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evtrain.errors import ConfigError
-from evtrain.trace.hangs import describe
 from evtrain.trace.reader import Entry, RankTrace, step_of
 from evtrain.trace.schema import LARGEST
-from evtrain.trace.spans import Span, duration
+from evtrain.trace.spans import Span, describe_hang, duration
 from evtrain.trace.summary import clock_note
 
 # An evaluation belongs to one step, however many batches it has.
@@ -81,7 +80,7 @@ def _note(kind: str, record: Any, rank: int) -> list[str]:
             return [", ".join(f"{name} {float(v):.6g}" for name, v in record[kind].items())]
         case "hang":
             return [
-                describe(rank, record["step"], record[kind], record["seconds"]),
+                describe_hang(rank, record["step"], record[kind], record["seconds"]),
                 *record["stack"],
             ]
         case "failure":

@@ -1,4 +1,4 @@
-"""Lines on their way into a rank's file, within a limit on its size."""
+"""A buffer of lines for a rank's file, which keeps the file within a limit on its size."""
 
 import contextlib
 import json

@@ -12,7 +12,7 @@ class Site(NamedTuple):
     """A signal, a signal's guards, a stage, a wait for other ranks, or a handler.
 
     A handler's `kind` is its verb, and `point` names the signal or stage that it is on. `aside`
-    says which handlers of a point gave way, and to whom.
+    lists the handlers of a signal or stage that do not run, each with what replaced it.
     """
 
     kind: str
@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A watched value's new fingerprint. `first` marks one that was not seen before.
+    """A watched value has a new checksum, `digest`. `first` marks the first sight of that value.
 
     `size` is a loss or a rate itself, or the 2-norm of this rank's tensors. `parts` names the
     tensors that changed, if only a few did, and `zeroed` says that those are now all zero.
@@ -68,9 +68,11 @@ class Change(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Span:
-    """One stay in a site. Times are the host's nanoseconds since the trace began.
+    """One run of a signal, a stage or a handler, or one wait for other ranks.
 
-    `end` is None while the span is open, as in the trace of a job that hangs or was killed.
+    `step` is the step that it is part of or follows, counted from 1 as in logs. `start` and `end`
+    are nanoseconds on the CPU's clock since the trace began. `end` is None while the span is open,
+    as in the trace of a job that hangs or was killed.
     """
 
     site: Site
@@ -109,7 +111,7 @@ class Span:
 
     @property
     def path(self) -> str:
-        """The way here from the outermost span."""
+        """The sites of the spans around this one and its own, outermost first, on one line."""
         sites = [span.site for span in outwards(self)]
         return path_of(reversed(sites)) + (f", phase {self.phase}" if self.phase else "")
 
@@ -124,6 +126,11 @@ def outwards(span: Span | None) -> Iterator[Span]:
 def path_of(sites: Iterable[Site]) -> str:
     """Nested sites on one line. Default handlers only repeat their stage, and are left out."""
     return " > ".join(str(site) for site in sites if site.kind != "default")
+
+
+def describe_hang(rank: int, step: int, path: str, seconds: float) -> str:
+    """The first line of the report of a hang."""
+    return f"Rank {rank} has stood still for {seconds:g} s, at step {step}, in {path}:"
 
 
 def duration(nanoseconds: float) -> str:

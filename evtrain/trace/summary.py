@@ -42,7 +42,7 @@ def clock_note(trace: RankTrace) -> Iterator[str]:
             "waits for it. device_times=True adds the device's own."
         )
     if trace.watch:
-        yield "Times include the fingerprints of watch=True."
+        yield "Times include the checksums of watch=True."
 
 
 def _heading(ranks: Sequence[Totals]) -> Iterator[str]:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from evtrain import signals
-from evtrain.trace.hangs import describe
 from evtrain.trace.reader import RankTrace, author
-from evtrain.trace.spans import Change, Site, Span
+from evtrain.trace.spans import Change, Site, Span, describe_hang
 
 # A reason may hold a number, and so be new each time.
 _MOST_REASONS = 1000
@@ -33,7 +32,7 @@ class Times:
 
 @dataclass(slots=True)
 class Tally:
-    """How often something happened, and its first time."""
+    """How often something happened, and the step at which it first did."""
 
     step: int
     example: str = ""
@@ -62,7 +61,7 @@ class Totals:
         self.errors: dict[tuple[str, str], Tally] = {}
         self.first_nan: Nan | None = None
         self.last_hang: list[str] = []
-        self.verdict = ""
+        self.verdict, self._verdict_time = "", 0
         self.failure: list[str] = []
         self.first_step: int | None = None
         self.last_step = 0
@@ -136,10 +135,14 @@ class Totals:
             case "nan":
                 self._nan(record["step"], f"it comes from {record[kind]}", noticed=False)
             case "hang":
-                first = describe(self.trace.rank, record["step"], record[kind], record["seconds"])
-                self.last_hang, self.verdict = [first, *record["stack"]], ""
+                rank, seconds = self.trace.rank, record["seconds"]
+                first = describe_hang(rank, record["step"], record[kind], seconds)
+                self.last_hang = [first, *record["stack"]]
+                # The watchdog may speak first. An older verdict is about another hang.
+                if self._verdict_time < self.trace.latest:
+                    self.verdict = ""
             case "missing":
-                self.verdict = record["verdict"]
+                self.verdict, self._verdict_time = record["verdict"], self.trace.latest
             case "failure":
                 first = f"Rank {self.trace.rank} failed at step {record['step']}: {record[kind]}"
                 self.failure = [first, *record["stack"]]
@@ -158,7 +161,7 @@ class Totals:
 
 
 def _bare(site: Site) -> Site:
-    """A point is the same one whoever has stepped aside in it."""
+    """A signal or stage counts as one site, whichever of its handlers were replaced."""
     return site._replace(aside=()) if site.aside else site
 
 

@@ -1,4 +1,4 @@
-"""Fingerprints of the training state, taken between handlers, so that each change has an author."""
+"""Checksums of the training state, taken between handlers to find out who changes it."""
 
 import random
 import zlib
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from evtrain.events import BackwardEvent, BatchEvent
 from evtrain.parallel.layout import Layout
-from evtrain.trace.sink import Sink, clipped, number
+from evtrain.trace.recorder import Recorder
+from evtrain.trace.sink import clipped, number
 from evtrain.trace.tensors import checksum, norm, tensors_in
 from evtrain.trainer.trainer import Trainer
 
@@ -31,9 +32,9 @@ class _Reading(NamedTuple):
 class Watch:
     """Records the values that differ from the last look."""
 
-    def __init__(self, trainer: Trainer, sink: Sink) -> None:
+    def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
         self._trainer = trainer
-        self._sink = sink
+        self._recorder = recorder
         self._seen: dict[str, Sequence[int]] = {}
         # Until then, `trainer.layout` would run the prepare stage.
         self._prepared = False
@@ -44,19 +45,19 @@ class Watch:
         # A backend that divides only the optimizer's work still gives each rank other weights.
         trainable = {id(p): p.numel() for p in layout.parameters.values() if p.requires_grad}
         own = sum(piece.numel() for piece in layout.weights())
-        self._sink.note(sharded=layout.sharded or own < sum(trainable.values()))
+        self._recorder.sink.note(sharded=layout.sharded or own < sum(trainable.values()))
 
     def look(self, event: Any) -> None:
-        """Fingerprint everything, and record what has changed."""
+        """Take the checksums of everything, and record what has changed."""
         if not self._prepared:
             return
         for reading in (*_of_event(event), *self._of_model(), *self._of_generators()):
             before = self._seen.get(reading.name)
             if before != reading.checksums:
                 self._seen[reading.name] = reading.checksums
-                self._record(reading, before or (), event.step)
+                self._record(reading, before or ())
 
-    def _record(self, reading: _Reading, before: Sequence[int], step: int) -> None:
+    def _record(self, reading: _Reading, before: Sequence[int]) -> None:
         name, checksums, size, parts = reading
         details: dict[str, Any] = {} if size is None else {"size": number(size())}
         if parts is not None and len(before) == len(checksums):
@@ -64,7 +65,7 @@ class Watch:
             if len(changed) <= _MOST_PARTS:
                 details |= parts(changed)
         digest = f"{zlib.crc32(array('I', checksums)):08x}"
-        self._sink.note(changed=name, step=step, digest=digest, **details)
+        self._recorder.sink.note(changed=name, step=self._recorder.step, digest=digest, **details)
 
     def _of_model(self) -> Iterator[_Reading]:
         layout = self._trainer.layout
@@ -111,7 +112,7 @@ def _gradients(layout: Layout) -> list[Tensor]:
 
 
 def _parts(layout: Layout, pieces: Sequence[Tensor], changed: list[int]) -> dict[str, Any]:
-    """A piece is known by its memory. A backend's own pieces can only be numbered."""
+    """Name the changed tensors by their addresses. A backend's own pieces only get numbers."""
     known = {
         tensor.data_ptr(): name
         for name, parameter in ({} if layout.sharded else layout.parameters).items()

@@ -311,7 +311,7 @@ def test_a_guard_may_ask_for_an_eager_pass_and_the_trace_shows_why():
     trainer.fit(DATA)
     assert capture.replayed == 8
     vetoes = [(span.step, span.veto) for span in trace.spans() if span.veto]
-    assert vetoes == [*((step, "it is warming up") for step in range(3)), (5, "I want to look")]
+    assert vetoes == [*((step, "it is warming up") for step in (1, 2, 3)), (6, "I want to look")]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5", "lora"])

@@ -35,14 +35,14 @@ def test_a_harmless_listener_parts_the_flow_and_no_value(tmp_path):
 
     skip = veto("pre_optimizer_step", once=4)(lambda event: True)
     _, out, _ = diff(tmp_path, [skip, harmless], [skip], watch=True, steps=6)
-    assert "Control flow: they part at step 2.\n  only A: runs post_step > harmless" in out
+    assert "Control flow: they part at step 3.\n  only A: runs post_step > harmless" in out
     assert "Values: the same" in out
 
 
 def test_the_same_handler_with_another_setting_parts_the_values_alone(tmp_path):
     _, out, _ = diff(tmp_path, [ClipNorm(0.1)], [ClipNorm(0.2)], watch=True)
     assert "Control flow: the same" in out
-    assert "Values: they part at step 0.\n  A: ClipNorm.clip" in out
+    assert "Values: they part at step 1.\n  A: ClipNorm.clip" in out
     assert "\n  B: ClipNorm.clip" in out
 
 
@@ -58,7 +58,7 @@ def test_a_veto_in_one_run_is_named(tmp_path):
         return veto("pre_step", name="picky")(lambda event: event.step == at and "not now")
 
     out = diff(tmp_path, [guard(9)], [guard(2)]).out
-    assert "they part at step 2.\n  only B: pre_step* > <lambda>.picky" in out
+    assert "they part at step 3.\n  only B: pre_step* > <lambda>.picky" in out
     assert "vetoes: not now" in out
 
 
@@ -105,7 +105,7 @@ def test_a_rank_that_edits_its_weights_is_found(tmp_path):
     traced(tmp_path, drift, watch=True)
     status, out, _ = cli("diff", tmp_path)
     assert status == 1
-    assert "Values: they part at step 1.\n  only rank 1: drift (" in out
+    assert "Values: they part at step 2.\n  only rank 1: drift (" in out
 
 
 @pytest.mark.ranks(2)
@@ -130,7 +130,7 @@ def test_a_barrier_on_one_rank_is_found(tmp_path):
     trace.close()
     world.barrier()
     out = cli("diff", tmp_path).out
-    assert "they part at step 1.\n  rank 0: runs post_step > alone (" in out
+    assert "they part at step 2.\n  rank 0: runs post_step > alone (" in out
     assert "> wait in barrier()" in out
 
 

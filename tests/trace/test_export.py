@@ -32,7 +32,7 @@ def test_the_chrome_trace_has_a_track_per_rank_with_all_its_spans(tmp_path):
         opened = (VERSION_1 / f"rank-{rank}.jsonl").read_text().count('{"in":')
         assert sum(e["ph"] == "X" and e["pid"] == rank for e in exported) == opened
     marks = [(e["pid"], e["args"]) for e in exported if e["name"] == "veto"]
-    assert marks == [(1, {"step": 1, "what": "gradient spike"})]
+    assert marks == [(1, {"step": 2, "what": "gradient spike"})]
     chosen = events(VERSION_1, tmp_path / "one.json", "--steps", "1:2")
     assert {e["args"]["step"] for e in chosen if e["ph"] == "X"} == {1}
 

@@ -25,7 +25,7 @@ def test_a_handler_that_zeroes_a_gradient(tmp_path):
         event.model.head.weight.grad.data.zero_()
 
     traced(tmp_path, tidy_up, watch=True)
-    row = r"2 +0 +2 +tidy_up \(trace/test_faults.py:\d+\) on pre_optimizer_step +"
+    row = r"3 +0 +2 +tidy_up \(trace/test_faults.py:\d+\) on pre_optimizer_step +"
     assert re.search(row + "gradients of head.weight, now zero", cli("summary", tmp_path).out)
 
 
@@ -40,7 +40,7 @@ class Root(nn.Module):
 def test_a_nan_from_one_layer(tmp_path):
     model = nn.Sequential(nn.Linear(5, 7), nn.Sequential(Root(), nn.Tanh()), nn.Linear(7, 3))
     traced(tmp_path, model=model, watch=True)
-    found = "First NaN: at step 2 on rank 0, it comes from module 1.0 (Root)."
+    found = "First NaN: at step 3 on rank 0, it comes from module 1.0 (Root)."
     assert found in cli("summary", tmp_path).out
 
 
@@ -72,7 +72,8 @@ def test_a_collective_called_on_one_rank_only(tmp_path):
             dist.all_reduce(torch.ones(1), group=group)
 
     def look_then_release():
-        wait_until(lambda: all_ranks_wrote(tmp_path, "missing: it is at step 2", ranks=2))
+        wait_until(lambda: all_ranks_wrote(tmp_path, "missing: it is at step 3", ranks=2))
+        wait_until(lambda: all_ranks_wrote(tmp_path, '"hang"', ranks=2))
         seen.extend(cli(command, tmp_path).out for command in ("summary", "diff"))
         dist.all_reduce(torch.ones(1), group=group)
 
@@ -83,10 +84,10 @@ def test_a_collective_called_on_one_rank_only(tmp_path):
     trace.close()
     if world.rank == 1:
         rescuer.join()
-        assert "Rank 0 is missing: it is at step 2, in post_step > log_total (trace/" in seen[0]
+        assert "Rank 0 is missing: it is at step 3, in post_step > log_total (trace/" in seen[0]
         assert "in log_total: dist.all_reduce(torch.ones(1), group=group)" in seen[0]
-        assert re.search(r"Rank 1 has stood still for .* at step 3, in wait in ", seen[0])
-        assert "part at step 2.\n  rank 0: ends inside post_step > log_total" in seen[1]
+        assert re.search(r"Rank 1 has stood still for .* at step 4, in wait in ", seen[0])
+        assert "part at step 3.\n  rank 0: ends inside post_step > log_total" in seen[1]
 
 
 def test_two_runs_that_differ_by_one_pack(tmp_path):
@@ -95,12 +96,12 @@ def test_two_runs_that_differ_by_one_pack(tmp_path):
         record["metrics"]["grad_norm"] for record in reference.records() if "metrics" in record
     ]
     limit = norms[0] + 1e-3
-    first_clipped = next(step for step, norm in enumerate(norms) if norm > limit)
+    first_clipped = next(step for step, norm in enumerate(norms, 1) if norm > limit)
     traced(tmp_path / "b", ClipNorm(limit), watch=True, steps=8)
     status, out, _ = cli("diff", tmp_path / "a", tmp_path / "b")
     assert status == 1
     assert "Only B has the packs: ClipNorm(" in out
     assert (
-        "Control flow: they part at step 0.\n  only B: runs [step] > [clip] > ClipNorm.clip" in out
+        "Control flow: they part at step 1.\n  only B: runs [step] > [clip] > ClipNorm.clip" in out
     )
     assert f"Values: they part at step {first_clipped}.\n  only B: ClipNorm.clip (" in out

@@ -4,15 +4,16 @@ import shutil
 
 import pytest
 
+from evtrain import veto
 from evtrain.trace import files, reader, schema, show
 from tests.helpers import ROOT
-from tests.trace.helpers import VERSION_1, cli
+from tests.trace.helpers import VERSION_1, cli, traced
 
 pytestmark = pytest.mark.cpu
 
 HEADER = {
     "format": files.FORMAT,
-    "version": 1,
+    "version": files.VERSION,
     "rank": 0,
     "ranks": 1,
     "began": 0,
@@ -61,14 +62,31 @@ def test_the_summary_adds_up_and_sees_through_a_wait_in_the_backward_pass(tmp_pa
 
 def test_a_version_1_trace_stays_readable(tmp_path):
     summary = re.sub(" +", " ", cli("summary", VERSION_1).out)
-    assert "steps 0 to 1, 2 of 2 ranks" in summary
-    assert re.search(r"1 1 1 spike \(.*\) on pre_optimizer_step gradient spike", summary)
-    tree = [line[12:] for line in cli("show", VERSION_1, "--step", 1, "--rank", 1).out.splitlines()]
+    assert "steps 1 to 2, 2 of 2 ranks" in summary
+    assert re.search(r"2 1 1 spike \(.*\) on pre_optimizer_step gradient spike", summary)
+    tree = [line[12:] for line in cli("show", VERSION_1, "--step", 2, "--rank", 1).out.splitlines()]
     guard = tree.index("  pre_optimizer_step*")
     assert tree[guard + 2].startswith("    veto spike (")
     assert tree[guard + 3] == "      veto: gradient spike"
     assert "only rank 1: [step] > pre_optimizer_step* > spike" in cli("diff", VERSION_1).out
     assert cli("export", VERSION_1, tmp_path / "out.json").status == 0
+
+
+def test_a_version_1_trace_has_the_step_numbers_of_a_new_one(tmp_path):
+    def steps(trace):
+        names = ("on_fit_start", "fetch", "fit()", "forward", "on_skip", "post_step", "on_fit_end")
+        return [
+            (s.name, s.step) for s in trace.spans() if s.name in names and s.site.kind != "guards"
+        ]
+
+    old = steps(reader.open_run(VERSION_1)[0])
+    assert [step for name, step in old if name == "fit()"] == [1, 2]
+    new = traced(None, veto("pre_optimizer_step", once=2)(lambda event: True), steps=2)
+    assert [each for each in old if each[0] != "fit()"] == steps(new)
+    hang = {"step": 4, "t": 0, "seconds": 1, "stack": []}
+    for path, step in {"[step] > [forward]": 5, "post_step > log": 5, "[evaluation]": 4}.items():
+        out = cli("summary", write(tmp_path, {"hang": path, **hang}, version=1)).out
+        assert f"at step {step}, in {path}" in out
 
 
 def test_a_file_cut_off_anywhere_is_readable(tmp_path):
@@ -123,8 +141,8 @@ def test_what_is_no_trace_is_refused(tmp_path):
     assert "does not exist" in cli("summary", tmp_path / "nowhere").err
     assert "holds no trace" in cli("summary", tmp_path).err
     assert (
-        "version 2, and this evtrain reads version 1"
-        in cli("summary", write(tmp_path, version=2)).err
+        "version 3, and this evtrain reads versions up to 2"
+        in cli("summary", write(tmp_path, version=3)).err
     )
     assert ':1: bad line: its "rank"' in cli("summary", write(tmp_path, rank="x")).err
     assert ":1: bad line: it is not the UTF-8 header" in cli("summary", __file__).err

@@ -13,7 +13,7 @@ from evtrain.events import Event
 from evtrain.loop.agenda import agenda_of
 from evtrain.trace import delayed, sink
 from evtrain.trace.reader import open_run
-from evtrain_plugins import ClipNorm
+from evtrain_plugins import Checkpoint, ClipNorm
 from tests.helpers import (
     Net,
     assert_same,
@@ -83,6 +83,19 @@ def test_a_step_is_recorded_in_the_order_that_it_ran():
     assert clip.seconds == (clip.end - clip.start) / 1e9
 
 
+def test_steps_have_the_numbers_that_logs_and_checkpoints_give_them(tmp_path):
+    packs = [trace := Trace(steps=range(2, 3)), Checkpoint(tmp_path, every=2)]
+    trainer = quiet(Net(), packs=packs)
+    logged = record(trainer, "on_metrics", lambda event: (event.step, event.metrics))
+    trainer.fit(loader(), loader(3), steps=3, val_every=2)
+    assert {span.step for span in trace.spans()} == {2}
+    assert (tmp_path / "0001-step-2").exists()
+    for name in ("backward", "evaluation", "write_checkpoint"):
+        assert len(named(trace, name)) == 1
+    (traced_row,) = [each for each in trace.records() if "metrics" in each]
+    assert (traced_row["step"], traced_row["metrics"]) in logged
+
+
 def test_vetoes_skips_and_replacements_are_recorded():
     @veto("pre_step", once=2)
     def worded(event):
@@ -94,8 +107,8 @@ def test_vetoes_skips_and_replacements_are_recorded():
 
     trace = traced(None, worded, terse)
     vetoes = [(span.step, span.name, span.veto) for span in trace.spans() if span.veto]
-    assert vetoes == [(1, "worded", "too hot"), (2, "terse", "vetoed by terse")]
-    assert [each["step"] for each in trace.records() if "skip" in each] == [1, 2]
+    assert vetoes == [(2, "worded", "too hot"), (3, "terse", "vetoed by terse")]
+    assert [each["step"] for each in trace.records() if "skip" in each] == [2, 3]
     (aside,) = named(trace, "optimizer_step")[0].site.aside
     assert aside.endswith("fused.step replaces it")
 
@@ -119,7 +132,7 @@ def test_an_error_is_recorded_even_outside_the_chosen_steps(tmp_path):
             quiet(Net(), packs=[fragile, trace]).fit(loader())
         assert [span.error for span in named(trace, "fragile")] == errors
         summary = cli("summary", tmp_path).out
-        assert "KeyError: 'lost'" in summary
+        assert "failed at step 2: KeyError: 'lost'" in summary
         assert "raised in post_step, handler fragile (trace/test_recording.py" in summary
 
 
@@ -159,7 +172,7 @@ def test_waits_and_fillers_are_recorded_and_another_trainer_is_not():
     trace = Trace()
     trainer = quiet(Net(), packs=[trace])
     trainer.fit(loader(9))
-    assert [span.step for span in named(trace, "fit()")] == [0, 1]
+    assert [span.step for span in named(trace, "fit()")] == [1, 2]
     assert [span.filler for span in named(trace, "forward")] == [False, trainer.world.rank == 1]
     recorded = len(trace.spans())
     quiet(Net()).fit(loader(9))
@@ -208,8 +221,8 @@ def test_a_second_run_keeps_the_first(tmp_path, world_size):
     paths = [traced(tmp_path, steps=steps).path for steps in (1, 2)]
     assert paths == [tmp_path / f"run-{run}/rank-{world.rank}.jsonl" for run in (2, 3)]
     assert (tmp_path / "run-1/rank-0.jsonl").read_text() == "precious"
-    assert f"run-3: steps 0 to 1, {world_size} of" in cli("summary", tmp_path).out
-    assert "run-2: steps 0 to 0" in cli("summary", tmp_path / "run-2").out
+    assert f"run-3: steps 1 to 2, {world_size} of" in cli("summary", tmp_path).out
+    assert "run-2: steps 1 to 1" in cli("summary", tmp_path / "run-2").out
 
 
 def test_a_trace_ends_when_closed_or_with_its_trainer(tmp_path):
@@ -222,7 +235,7 @@ def test_a_trace_ends_when_closed_or_with_its_trainer(tmp_path):
     line_trainer(packs=[Trace(tmp_path)]).train_step([rows(1.0)])
     gc.collect()
     assert set(threading.enumerate()) <= threads
-    assert "loss 0" in cli("show", tmp_path, "--step", 0).out
+    assert "loss 0" in cli("show", tmp_path, "--step", 1).out
 
 
 def test_a_killed_job_traced_from_the_environment_is_readable(tmp_path):
@@ -235,7 +248,7 @@ trainer.fit(loader(num_workers=1))
 """
     environment = {"EVTRAIN_TRACE": str(tmp_path), "EVTRAIN_TRACE_WATCH": "1"}
     assert run_python("-c", script, env=environment, check=False).returncode == -9
-    ending = "ends at step 3, inside [step] > [micro_batch] > post_backward > crash"
+    ending = "ends at step 4, inside [step] > [micro_batch] > post_backward > crash"
     assert ending in cli("summary", tmp_path).out
 
 
@@ -249,7 +262,7 @@ def test_each_finished_step_is_on_disk_before_the_next_begins(tmp_path):
 
     on_disk = record(trainer, "pre_step", finished)
     trainer.fit([rows(1.0)] * 3)
-    assert on_disk == [[], [0], [0, 1]]
+    assert on_disk == [[], [1], [1, 2]]
 
 
 def test_the_environment_sets_every_option(tmp_path, monkeypatch, caplog):

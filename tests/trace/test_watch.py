@@ -106,7 +106,7 @@ def penalty(event):
 def test_the_source_of_a_nan_is_named(tmp_path, layer, options, source):
     options = {**options, "packs": [*options.get("packs", []), Trace(tmp_path, watch=True)]}
     quiet(around(layer), **options).fit(loader(), steps=2)
-    assert re.search(f"First NaN: at step 0 .*{re.escape(source)}", cli("summary", tmp_path).out)
+    assert re.search(f"First NaN: at step 1 .*{re.escape(source)}", cli("summary", tmp_path).out)
 
 
 @pytest.mark.ranks(2)
@@ -116,7 +116,7 @@ def test_a_nan_in_one_ranks_batch_is_not_blamed_on_the_rank_that_it_reaches(tmp_
     trainer = quiet(Net(), packs=[Trace(tmp_path, watch=True)])
     trainer.fit(data)
     trainer.world.barrier()
-    assert "at step 1 on rank 1, it comes from the batch." in cli("summary", tmp_path).out
+    assert "at step 2 on rank 1, it comes from the batch." in cli("summary", tmp_path).out
 
 
 def test_a_mask_of_infinities_is_no_nan():
