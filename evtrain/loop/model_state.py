@@ -11,7 +11,9 @@ from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.values import ByShard, dtype_name
 from evtrain.export import libraries
 from evtrain.parallel.buffers import writable
-from evtrain.parallel.layout import Layout, Shard, own_name
+from evtrain.parallel.layout import Layout, own_name
+from evtrain.parallel.shards import Shard
+from evtrain.parallel.state_dicts import load_entries, parameter_keys
 from evtrain.torch_internals import local, own_buffers
 
 _REMEDY = "Load it into the model that wrote it."
@@ -53,7 +55,7 @@ class ModelState:
             "tied": {name: first for name, first in layout.canonical.items() if name != first},
             "buffers": self._buffers(),
             # A module may give its parameters other names in its `state_dict`.
-            "keys": layout.state_keys(layout.state_entries()),
+            "keys": parameter_keys(layout, layout.state_entries()),
         }
 
     def check(self, reader: Reader) -> None:
@@ -124,15 +126,15 @@ class ModelState:
             if isinstance(v, Tensor) and not is_lazy(v) and not writable(v)
         }
         # Version 1 has parameters here too, if their module renames them.
-        left_out = constants | self._layout.state_keys(self._layout.state_entries()).keys()
+        left_out = constants | parameter_keys(self._layout, self._layout.state_entries()).keys()
         taken = {key: value for key, value in stored.items() if key not in left_out}
-        missing, unexpected = self._layout.load_entries(taken) if ours or taken else ([], [])
+        missing, unexpected = load_entries(self._layout, taken) if ours or taken else ([], [])
         return unexpected + [key for key in missing if key in ours and key not in constants]
 
     def _buffers(self) -> dict[str, Any]:
         """The entries that are no parameters, and are not worked out from any."""
         entries = self._layout.state_entries()
-        parameters = self._layout.state_keys(entries)
+        parameters = parameter_keys(self._layout, entries)
         return {
             key: value
             for key, value in entries.items()

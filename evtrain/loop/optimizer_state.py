@@ -20,8 +20,8 @@ from evtrain.errors import RunMismatchError
 from evtrain.loop.job import Job
 from evtrain.loop.model_state import read_piece
 from evtrain.loop.optimizer_values import Converter, attributes_of, extras_of, set_attribute
-from evtrain.parallel.layout import Shard
 from evtrain.parallel.optimizers import with_wrapped
+from evtrain.parallel.shards import Shard
 from evtrain.torch_internals import local, mark_stepped
 
 logger = logging.getLogger("evtrain")
@@ -181,12 +181,7 @@ class OptimizerState:
         while stored["entries"]:
             name, pieces, others, weight_dtype = stored["entries"].pop()
             shard, group = shards[name], optimizer.param_groups[layout.assigned[name][optimizer]]
-            entry = {key: shard.on_its_device(key, value, group) for key, value in others.items()}
-            for key, piece in pieces.items():
-                # State that had its weight's dtype follows that weight into a new one.
-                dtype = shard.weight.dtype if piece.dtype == weight_dtype else piece.dtype
-                entry[key] = shard.state_from(piece, dtype)
-            yield shard.held, entry
+            yield shard.held, shard.optimizer_state(pieces, others, group, weight_dtype)
 
     def _read_extras(self, reader: Reader, number: int, shards: dict[str, Shard]) -> Any:
         """Those of a rank that held what this one holds, or else any that suit every layout."""

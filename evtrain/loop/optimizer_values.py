@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evtrain.parallel.layout import Shard
 from evtrain.parallel.optimizers import with_wrapped
+from evtrain.parallel.shards import Shard
 from evtrain.torch_internals import local
 
 _TORCHS_OWN = re.compile(r"state|param_groups|defaults|.*_(hooks|opt_called|profile_name)")

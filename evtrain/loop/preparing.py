@@ -30,15 +30,17 @@ def prepare(trainer: Job) -> Layout:
         world.require_equal("settings", list(_settings(trainer)))
     keep_sequences_apart(trainer.model)
     event = PrepareEvent(**event_fields(trainer))
-    dtypes = {name: parameter.dtype for name, parameter in trainer.model.named_parameters()}
+    dtypes = {own_name(name): p.dtype for name, p in trainer.model.named_parameters()}
     with world.timing_new_groups():
         for stage in (signals.convert, signals.parallelize, signals.recompute, signals.compile):
             plan.run[stage](event)
         layout = plan.run[signals.prepare](event)
     if not isinstance(layout, Layout):
         raise ConfigError("The prepare stage gave no Layout. Return one, or call proceed().")
-    if not isinstance(layout, ShardedLayout):
-        move_state(layout, {own_name(name): dtype for name, dtype in dtypes.items()})
+    if isinstance(layout, ShardedLayout):
+        layout.adopt_early_state(dtypes)
+    else:
+        move_state(layout, dtypes)
     WindowBuffers(trainer.model).agree(trainer.mesh)
     part_ways(trainer.mesh.data_rank, trainer.device)
     share_generators(trainer.mesh)

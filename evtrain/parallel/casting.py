@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from evtrain.concerns import Dtypes
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.torch_internals import (
     convert_own_tensors,
     has_pre_hook,
@@ -133,6 +133,5 @@ def _narrow_inputs(module: nn.Module, arguments: Any, options: Any) -> Any:
 
 def _narrowed(value: Any, dtype: torch.dtype) -> Any:
     """A container with nothing to narrow stays the same object, since a model may fill it."""
-    wide: list[bool] = []
-    map_tensors(lambda t: wide.append(t.is_floating_point() and t.dtype != dtype), value)
-    return map_tensors(partial(_cast, dtype), value) if any(wide) else value
+    is_wide = any(t.is_floating_point() and t.dtype != dtype for t in tensors_of(value))
+    return map_tensors(partial(_cast, dtype), value) if is_wide else value

@@ -12,10 +12,11 @@ from torch import Tensor
 from evtrain.distributed.mesh import MODEL_DIMENSION, Mesh
 from evtrain.distributed.regions import Box, Region
 from evtrain.errors import ConfigError
-from evtrain.parallel.layout import LossFunction, ModelOwner, Shard
+from evtrain.parallel.layout import LossFunction, ModelOwner
 from evtrain.parallel.optimizers import require_runnable, take_over
 from evtrain.parallel.placement import place
 from evtrain.parallel.sharded import DataWatch, ShardedLayout
+from evtrain.parallel.shards import Shard
 from evtrain.torch_internals import foreach_copy_, local
 
 _NAME = "tensor parallelism"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.parallel.drift import is_plain
-from evtrain.parallel.layout import Shard
+from evtrain.parallel.shards import Shard
 from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, local, version
 
 DATA: Any = Tensor.data

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from evtrain.distributed.world import World
 from evtrain.errors import ConfigError
 from evtrain.parallel.gathered import Gathered
-from evtrain.parallel.layout import ModelOwner, Shard
+from evtrain.parallel.layout import ModelOwner
 from evtrain.parallel.sharded import ShardedLayout
+from evtrain.parallel.shards import Shard
 from evtrain.parallel.slices import SliceGuard
 from evtrain.parallel.turns import Turns, outside_inference_mode
 from evtrain.torch_internals import local, unmark_sharded
 
-# Methods of transformers and peft that read or write all weights, and would find only shards.
 # What autograd and the backends say of a gradient in a shard's shape.
 _WRONG_SHAPE = ("but expected shape compatible with", "whose size is not same as the params")
 # torch 2.11 has only the second name, at which later versions warn.

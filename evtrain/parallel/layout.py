@@ -1,9 +1,7 @@
 """Where parameters and gradients live. A sharding pack provides a subclass."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -12,28 +10,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from evtrain.bus import Bus
-from evtrain.data.transfer import to_device
 from evtrain.distributed import randomness
 from evtrain.distributed.mesh import Mesh
-from evtrain.distributed.regions import Region
 from evtrain.distributed.world import World
+from evtrain.parallel.shards import Shard
 from evtrain.parallel.stepping import ELEMENTWISE, MixedTensors, SharedDraws, WholeReductions
 from evtrain.torch_internals import (
     COMPILED_CHILD,
     foreach_norm,
     local,
-    own_parameters,
     renamed_state,
 )
 
 _requires_grad = attrgetter("requires_grad")
 LossFunction = Callable[[Any, Any], Any]
-# Optimizer state that is one number, which a parameter of no dimensions could be mistaken for.
-_COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 class ModelOwner(Protocol):
-    """What laying a model out needs of the trainer."""
+    """The part of the trainer that a layout uses."""
 
     model: nn.Module
     optimizers: list[Optimizer]
@@ -46,84 +40,32 @@ class ModelOwner(Protocol):
 
 
 def own_name(name: str) -> str:
-    """A name without the part that `torch.compile` adds."""
+    """A module's or parameter's name, without the part that `torch.compile` adds."""
     return name.replace(f"{COMPILED_CHILD}.", "")
 
 
-@dataclass(eq=False)
-class Shard:
-    """This rank's piece of a parameter: the entries in `region`.
-
-    `weight` is the piece that updates change, in any shape. `held` is the tensor that an optimizer
-    holds for it. Where several ranks have the same piece, one of them is its `owner`.
-    """
-
-    shape: torch.Size
-    region: Region
-    weight: Tensor
-    held: Tensor | None
-    owner: bool = True
-    # For a parameter that a model group divides: the piece, inside this rank's part.
-    in_part: Region | None = None
-
-    @classmethod
-    def run(
-        cls, shape: torch.Size, start: int, weight: Tensor, held: Tensor | None, owner: bool = True
-    ) -> "Shard":
-        """A piece that is one run of the flattened parameter, from `start`."""
-        return cls(shape, Region.run(shape.numel(), start, weight.numel()), weight, held, owner)
-
-    @property
-    def live(self) -> Tensor:
-        """`weight`, for keeping: it stays true even if the parameter's `data` is assigned."""
-        return (
-            self.held
-            if type(self.held) is nn.Parameter and self.held.shape == self.weight.shape
-            else self.weight
-        )
-
-    def part(self, like_held: Tensor) -> Tensor:
-        """The piece inside `held`, its gradient or its optimizer state, without any padding."""
-        piece, size = local(like_held), self.weight.numel()
-        return piece if piece.numel() == size else piece.view(-1)[:size]
-
-    def cut(self, whole: Tensor) -> Tensor:
-        """The piece inside a tensor of the whole parameter's shape."""
-        return self.region.cut(whole).view(self.weight.shape)
-
-    def mirrors(self, key: str, value: object) -> bool:
-        """Whether this optimizer state has an entry for each of the parameter's."""
-        if not isinstance(value, Tensor) or self.held is None or key in _COUNTERS:
-            return False
-        return value.shape == self.held.shape
-
-    def on_its_device(self, key: str, value: Any, group: dict[str, Any]) -> Any:
-        """Any other optimizer state, on the device where torch's optimizers look for it."""
-        on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-        return value if on_host else to_device(value, self.weight.device)
-
-    def state_from(self, piece: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A gradient or mirroring state, in the form that the optimizer expects, from its piece."""
-        assert self.held is not None
-        state = torch.zeros_like(self.held, dtype=dtype)
-        self.part(state).copy_(piece)
-        return state
-
-
 class Layout:
-    """The plain layout, in which this rank holds every tensor whole.
+    """Knows where the model's parameters and gradients are. It is `trainer.layout`.
 
-    Clipping, loss scaling, guards, averaging and checkpoints are written against this class alone.
+    In this base class every rank holds every tensor whole, and a sharding pack provides a subclass.
+    A pack that reaches weights and gradients only through the layout works under every backend.
+
+    Attributes:
+        parameters: The model's parameters by name. A tied weight is there under each of its names.
+        names: One name for each distinct parameter, which is called its canonical name.
+        canonical: For any name of a parameter, its canonical name.
+        assigned: By canonical name, the optimizers that hold a parameter, each with the index of
+            the parameter's group.
+        sharded: Whether a rank holds only a part of the gradients.
+        version: A number that rises whenever shards that you have kept may be out of date.
     """
 
-    # Whether a rank holds only a part of the gradients, so that a norm takes a collective.
     sharded = False
 
     def __init__(self, trainer: ModelOwner) -> None:
         self.model: nn.Module = trainer.model
         self.optimizers: Sequence[Optimizer] = trainer.optimizers
         self.world, self.mesh, self.device = trainer.world, trainer.mesh, trainer.device
-        # It rises whenever the shards may have changed.
         self.version = 0
         # Set when shards were changed on an error path, where `publish` must not be called.
         self.unpublished = False
@@ -134,7 +76,7 @@ class Layout:
         self.track()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The model's parameters under all their own names, whatever has wrapped them since."""
+        """The parameters under all their names, without the prefixes of any wrapper modules."""
         named = self.model.named_parameters(remove_duplicate=False)
         return ((own_name(name), parameter) for name, parameter in named)
 
@@ -172,22 +114,29 @@ class Layout:
         return self._outline() != self._tracked
 
     def refresh(self) -> None:
-        """Follow such a change. It runs between windows, on all ranks together."""
+        """Bring an `outdated` layout up to date. It runs between windows, on all ranks together."""
         self.track()
 
     def shards(self) -> dict[str, Shard]:
-        """This rank's piece of every parameter, frozen ones too, by canonical name."""
+        """This rank's piece of every parameter, frozen ones too, by canonical name.
+
+        If you change a shard's `weight`, call `publish()` afterwards on all ranks.
+        """
         return {name: self.whole_shard(name, index) for index, name in enumerate(self.names)}
 
     def whole_shard(self, name: str, index: int) -> Shard:
-        """For a parameter that every rank has whole. The ranks take turns to own them."""
+        """The shard of a parameter that every rank has whole. Its `index` picks the owner."""
         parameter = self.parameters[name]
         held = parameter if name in self.assigned else None
         owner = index % self.world.size == self.world.rank
         return Shard.run(parameter.shape, 0, parameter.detach(), held, owner)
 
     def follow(self, pieces: dict[str, Tensor]) -> None:
-        """Keep these pieces, by name, in step with the shards whenever those are divided anew."""
+        """Keep a pack's own tensors, such as averages, divided in the same way as the shards.
+
+        `pieces` has tensors like the shards' weights, by canonical name. Whenever the parameters
+        are divided anew, as after unfreezing a layer, the layout replaces its values.
+        """
 
     def adopt_edits(self) -> None:
         """If the shards are copies, take in what has been changed through the model's tensors.
@@ -196,16 +145,16 @@ class Layout:
         """
 
     def publish(self) -> None:
-        """Make the model compute with the shards' weights, after they were changed by hand."""
+        """Make the model see changes to the shards' weights. Call it on all ranks together."""
 
     @contextmanager
     def changing_shards(self) -> Iterator[dict[str, Shard]]:
-        """The shards, whose weights the model computes with once the block has ended."""
+        """A `with` block that gives `shards()`, and calls `publish()` at its end."""
         yield self.shards()
         self.publish()
 
     def catch_up(self) -> None:
-        """Between calls, a layer may have been replaced, or an error have left work undone."""
+        """Take in a replaced layer, and finish what an error left undone, as a new call begins."""
         if self.unpublished:
             self.unpublished = False
             self.publish()
@@ -220,12 +169,12 @@ class Layout:
         )
 
     def follow_model(self) -> None:
-        """Go by the model as it is now. The next window does whatever needs all ranks."""
+        """Track the model as it is now. What needs all ranks is left to the next `refresh`."""
         Layout.track(self)
         self._tracked = []
 
     def step_optimizer(self, optimizer: Optimizer, *closure: Any) -> None:
-        """`optimizer.step()`, with the result that it would have on one process."""
+        """Call `optimizer.step()`, so that it has the result that it would on one process."""
         is_mixed = self.mesh.model_size > 1
         if type(optimizer) in ELEMENTWISE and not is_mixed:
             optimizer.step(*closure)
@@ -239,7 +188,7 @@ class Layout:
             optimizer.step(*closure)
 
     def call(self, fn: LossFunction, batch: Any) -> Any:
-        """Run `fn(model, batch)` with the parameters in place."""
+        """Run `fn(model, batch)`. A sharding backend gathers the parameters as it needs them."""
         return fn(self.model, batch)
 
     def weights(self) -> list[Tensor]:
@@ -261,7 +210,7 @@ class Layout:
         """After a window's last backward pass, bring its gradients where the optimizers look."""
 
     def norm(self, norm_type: float) -> Tensor:
-        """The norm of all gradients, equal on every rank, and left on the device."""
+        """The norm of all gradients, as a tensor on the device. Call it on all ranks together."""
         pieces = self.gradients()
         if not pieces:
             return torch.zeros((), device=self.device)
@@ -275,82 +224,36 @@ class Layout:
         return self.parameters[name].shape
 
     def read_gradient(self, name: str) -> Tensor | None:
-        """A copy of a whole gradient. Call it on all ranks together."""
+        """A copy of a parameter's whole gradient, or None. Call it on all ranks together."""
         gradient = self.parameters[name].grad
         return None if gradient is None else gradient.clone()
 
     def write_gradient(self, name: str, value: Tensor) -> None:
-        """Overwrite a whole gradient."""
+        """Replace a parameter's whole gradient. Call it on all ranks, with the same value."""
         parameter = self.parameters[name]
         parameter.grad = torch.empty_like(parameter).copy_(value.to_dense())
 
     def drop_gradient(self, name: str) -> None:
-        """Leave a parameter out of this update."""
+        """Set a parameter's gradient to None, which leaves the parameter out of this update."""
         self.parameters[name].grad = None
 
     def drop_gradients(self) -> None:
-        """Forget all gradients, those that a backend hides included. It runs no collective."""
+        """Forget all gradients, also those inside a backend. It does not wait for other ranks."""
         for parameter in self._distinct:
             parameter.grad = None
 
     def unwrapped(self) -> AbstractContextManager[Any]:
-        """Inside, the model has none of the modules that a backend has wrapped its own in."""
+        """A `with` block in which a backend's wrapper modules are taken out of the model."""
         return nullcontext()
 
     def state_entries(self) -> dict[str, Any]:
-        """The model's `state_dict(keep_vars=True)`, under its own names and with no collective."""
+        """The model's `state_dict(keep_vars=True)`. Sharded parameters are not gathered."""
         with self.unwrapped():
             return renamed_state(self.model.state_dict(keep_vars=True), own_name)
 
-    def state_keys(self, entries: dict[str, Any]) -> dict[str, str]:
-        """Those of the `state_entries` that are parameters, with the canonical name of each."""
-        names = {id(self.parameters[name]): name for name in self.names}
-        return {key: names[id(value)] for key, value in entries.items() if id(value) in names}
-
-    def load_entries(self, entries: dict[str, Any]) -> tuple[list[str], list[str]]:
-        """The model's `load_state_dict`, of some entries. Returns missing and extra keys."""
-        with self.unwrapped():
-            state = self.model.state_dict(keep_vars=True)
-            keys = {own_name(key): key for key in state}
-            state.clear()  # it keeps the modules' version numbers
-            state.update({keys.get(key, key): value for key, value in entries.items()})
-            missing, unexpected = self.model.load_state_dict(state, strict=False)
-        return list(map(own_name, missing)), unexpected
-
     def whole_weight(self, name: str) -> Tensor:
-        """A whole parameter. Call it on all ranks together."""
+        """A parameter's whole value, which may not be a copy. Call it on all ranks together."""
         return self.parameters[name].detach()
-
-    def full_state_dict(self) -> dict[str, Any]:
-        """A copy of the model's own `state_dict`, whole and on the CPU. Tied weights stay tied."""
-        self.adopt_edits()
-        wholes = {name: self.whole_weight(name).to("cpu", copy=True) for name in self.names}
-        entries = self.state_entries()
-        keys = self.state_keys(entries)
-        if set(keys.values()) != wholes.keys():
-            # Some module leaves a parameter out, or works an entry out from it.
-            with self._standing_in(wholes):
-                entries, keys = self.state_entries(), {}
-        state = copy.copy(entries)
-        for key, value in entries.items():
-            if key in keys:
-                state[key] = wholes[keys[key]]
-            elif isinstance(value, Tensor):
-                state[key] = value.detach().to("cpu", copy=True)
-        return state
-
-    @contextmanager
-    def _standing_in(self, wholes: dict[str, Tensor]) -> Iterator[None]:
-        stand_ins = {id(self.parameters[name]): whole for name, whole in wholes.items()}
-        tables = [own_parameters(module) for module in self.model.modules()]
-        before = [dict(table) for table in tables]
-        try:
-            for table in tables:
-                table.update({key: stand_ins.get(id(p), p) for key, p in table.items()})
-            yield
-        finally:
-            for table, parameters in zip(tables, before, strict=True):
-                table.update(parameters)
 
     def _outline(self) -> list[Any]:
         outline: list[Any] = [*map(_requires_grad, self._distinct)]

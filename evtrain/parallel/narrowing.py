@@ -1,17 +1,16 @@
 """The weights that autocast rounds: gathering them in 16 bits, or else keeping no copy of them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from evtrain.parallel.state_dicts import Slot, parameters_swapped
 from evtrain.torch_internals import (
     has_forward_pre_hooks,
     may_hook_saved_tensors,
-    own_parameters,
     version,
 )
 
@@ -34,18 +33,6 @@ def _is_product(module: nn.Module) -> bool:
 
 def _own(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     return module.named_parameters(recurse=False, remove_duplicate=False)
-
-
-@contextmanager
-def _swapped(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    before = {(module, key): own_parameters(module)[key] for module, key in tensors}
-    try:
-        for (module, key), tensor in tensors.items():
-            own_parameters(module)[key] = tensor
-        yield
-    finally:
-        for (module, key), tensor in before.items():
-            own_parameters(module)[key] = tensor
 
 
 def round_again_in_backward(model: nn.Module, but: tuple[type, ...] = ()) -> None:
@@ -74,7 +61,7 @@ def _keeping_no_copy(layer: Any, forward: Callable[..., Any]) -> Callable[..., A
             return partial(_unchanged, tensor.detach(), version(tensor))
 
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
-        with _swapped({(layer, "weight"): rounded}), hooks:
+        with parameters_swapped({(layer, "weight"): rounded}), hooks:
             return forward(*args, **kwargs)
 
     return rounding
@@ -129,7 +116,7 @@ class Narrowing:
             if slots:
                 self._allow_float32(layer, slots)
 
-    def _allow_float32(self, layer: nn.Module, slots: Mapping[tuple[nn.Module, str], str]) -> None:
+    def _allow_float32(self, layer: nn.Module, slots: Mapping[Slot, str]) -> None:
         """A model may turn autocast off around a layer, as routers of experts do."""
         forward, (owner, first) = layer.forward, next(iter(slots))
 
@@ -137,7 +124,7 @@ class Narrowing:
         def widened(*args: Any, **kwargs: Any) -> Any:
             for name in slots.values():
                 self._needs_digits(name)
-            with _swapped({slot: getattr(*slot).float() for slot in slots}):
+            with parameters_swapped({slot: getattr(*slot).float() for slot in slots}):
                 return forward(*args, **kwargs)
 
         @wraps(forward)

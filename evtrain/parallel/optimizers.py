@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from evtrain.data.batches import map_tensors
 from evtrain.errors import ConfigError
 from evtrain.parallel import trials
-from evtrain.parallel.layout import Layout, ModelOwner, Shard
+from evtrain.parallel.layout import Layout, ModelOwner
+from evtrain.parallel.shards import Shard, is_per_weight, on_device, state_dtype
 from evtrain.parallel.stepping import ELEMENTWISE
 
 _taken: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -109,37 +110,42 @@ def rebind(layout: Layout, shards: dict[str, Shard]) -> None:
     layout.note_outline()
 
 
-def adopt_state(optimizer: Optimizer, group: int, shard: Shard, whole: dict[str, Any]) -> None:
-    """Give the optimizer this rank's piece of a whole parameter's state."""
+def adopt_state(
+    optimizer: Optimizer,
+    group: int,
+    shard: Shard,
+    whole: dict[str, Any],
+    old_dtype: torch.dtype | None,
+) -> None:
+    """Give the optimizer this rank's piece of the state of a whole parameter of `old_dtype`."""
     if shard.held is None or not whole:
         return
-    source = Shard(shard.shape, shard.region, shard.weight, torch.empty(shard.shape, device="meta"))
-    state = optimizer.state[shard.held] = {}
-    for key, value in whole.items():
-        if source.mirrors(key, value):
-            # A model on the meta device has state there too, which means zeros.
-            piece = torch.zeros(()) if value.is_meta else shard.cut(value)
-            state[key] = shard.state_from(piece, None if value.is_floating_point() else value.dtype)
-        else:
-            state[key] = shard.on_its_device(key, value, optimizer.param_groups[group])
+    pieces = {
+        # A model on the meta device has state there too, which means zeros.
+        key: torch.zeros((), dtype=value.dtype) if value.is_meta else shard.cut(value)
+        for key, value in whole.items()
+        if is_per_weight(key, value, shard.shape)
+    }
+    others = {key: value for key, value in whole.items() if key not in pieces}
+    settings = optimizer.param_groups[group]
+    optimizer.state[shard.held] = shard.optimizer_state(pieces, others, settings, old_dtype)
 
 
-def move_state(layout: Layout, dtypes: dict[str, torch.dtype]) -> None:
-    """State follows its whole parameter to a new device, and from the dtype that they shared."""
+def move_state(layout: Layout, old_dtypes: dict[str, torch.dtype]) -> None:
+    """Make the state of whole parameters follow them to their new device and dtype."""
     for name, groups in layout.assigned.items():
         parameter = layout.parameters[name]
-        convert = functools.partial(_converted, old=dtypes.get(name), new=parameter.dtype)
+        convert = functools.partial(_converted, old=old_dtypes.get(name), new=parameter.dtype)
         for optimizer, index in groups.items():
             for each in with_wrapped(optimizer):
                 state = getattr(each, "state", {}).get(parameter, {})
                 for key, value in state.items():
-                    shard = layout.whole_shard(name, 0)  # a lazy parameter has none, nor any state
-                    moved = shard.on_its_device(key, value, optimizer.param_groups[index])
+                    moved = on_device(key, value, optimizer.param_groups[index], parameter.device)
                     state[key] = moved if key == "step" else map_tensors(convert, moved)
 
 
-def _converted(tensor: Tensor, old: torch.dtype | None, new: torch.dtype) -> Tensor:
-    return tensor.to(new) if tensor.dtype == old else tensor
+def _converted(state: Tensor, old: torch.dtype | None, new: torch.dtype) -> Tensor:
+    return state.to(state_dtype(state, old, new))
 
 
 def with_wrapped(optimizer: Any) -> list[Any]:

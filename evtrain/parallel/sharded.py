@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 from evtrain.data.transfer import to_device
 from evtrain.errors import ConfigError
 from evtrain.parallel.drift import Drift
-from evtrain.parallel.layout import Layout, ModelOwner, Shard
+from evtrain.parallel.layout import Layout, ModelOwner
 from evtrain.parallel.optimizers import adopt_state, rebind
+from evtrain.parallel.shards import Shard
 from evtrain.parallel.usage import Usage
 from evtrain.torch_internals import foreach_norm, local
 
+# Methods of transformers and peft that read or write all weights, and would find only shards.
 _NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
 
 
@@ -74,6 +76,13 @@ class ShardedLayout(Layout):
             for optimizer in groups
         }
 
+    def adopt_early_state(self, old_dtypes: Mapping[str, torch.dtype]) -> None:
+        """Shard what the optimizers had learnt before the model was converted and sharded."""
+        while self._early_state:
+            (name, optimizer), state = self._early_state.popitem()
+            group = self.assigned[name][optimizer]
+            adopt_state(optimizer, group, self._shards[name], state, old_dtypes.get(name))
+
     def bind(self, shards: dict[str, Shard]) -> None:
         """Point the optimizers at `shards`. On a later call, their state moves to the new ones."""
         before, self._shards = self._shards, shards
@@ -81,9 +90,6 @@ class ShardedLayout(Layout):
         moved = set().union(*self.world.distinct("dividing parameters", moved))
         for name in (name for name in shards if name in moved):
             self._move(name, before[name], shards[name])
-        for name, optimizer in list(self._early_state):
-            state = self._early_state.pop((name, optimizer))
-            adopt_state(optimizer, self.assigned[name][optimizer], shards[name], state)
         self._held = [shard for shard in shards.values() if shard.held is not None]
         self._homes = {name: self.parameters[name].detach() for name in shards}
         rebind(self, shards)
@@ -318,7 +324,7 @@ class ShardedLayout(Layout):
                 pieces[name] = new.cut(whole).to(new.weight.device, copy=True)
         for optimizer, group in self.assigned.get(name, {}).items():
             state = {} if old.held is None else optimizer.state.pop(old.held, {})
-            adopt_state(optimizer, group, new, self._whole_state(old, state))
+            adopt_state(optimizer, group, new, self._whole_state(old, state), old.weight.dtype)
 
     def _whole_state(self, shard: Shard, state: dict[str, Any]) -> dict[str, Any]:
         pieces = {
@@ -326,9 +332,14 @@ class ShardedLayout(Layout):
         }
         others = {key: None if key in pieces else value for key, value in state.items()}
         portable = to_device(others, "cpu")
-        ranks = self.world.exchange("moving optimizer state", (portable, list(pieces)))
-        theirs, keys = max(ranks, key=lambda rank: len(rank[0]))
-        whole = {key: self.assemble(shard, pieces.get(key, shard.weight)) for key in keys}
+        dtypes = {key: piece.dtype for key, piece in pieces.items()}
+        # A rank that held nothing of the parameter learns from the others what its state has.
+        ranks = self.world.exchange("moving optimizer state", (portable, dtypes))
+        theirs, dtypes = max(ranks, key=lambda rank: len(rank[0]))
+        whole = {
+            key: self.assemble(shard, pieces.get(key, shard.weight).to(dtype))
+            for key, dtype in dtypes.items()
+        }
         return {**theirs, **others, **whole}
 
 

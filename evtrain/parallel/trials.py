@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from evtrain.data.batches import tensors_of
 from evtrain.distributed.randomness import random_state_kept, seed_all
 from evtrain.parallel.stepping import MixedTensors, WholeReductions
 from evtrain.torch_internals import local
@@ -70,19 +71,11 @@ class _RefusingReductions(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result, name = function(*args, **(kwargs or {})), function.__name__
-        given = {tensor.numel() for tensor in _tensors(args)} - {1}
-        made = {tensor.numel() for tensor in _tensors([result]) if tensor.is_floating_point()}
+        given = {tensor.numel() for tensor in tensors_of(args)} - {1}
+        made = {tensor.numel() for tensor in tensors_of(result) if tensor.is_floating_point()}
         if given and made and given.isdisjoint(made) and not name.startswith(_SELECTING):
             raise ValueError(f"its step calls {name}, which combines entries")
         return result
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
 
 
 def _distinct_groups(optimizer: Optimizer) -> list[Group]:

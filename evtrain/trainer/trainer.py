@@ -46,6 +46,7 @@ from evtrain.loop.training import Training, announce_error
 from evtrain.loop.verdict import agreed_veto, explain_order
 from evtrain.loop.weighing import Weigher, Weight
 from evtrain.parallel.layout import Layout
+from evtrain.parallel.state_dicts import full_state_dict
 from evtrain.trainer.packs import DEFAULT_PACKS, Pack, choose, with_trace_from_environment
 
 T = TypeVar("T")
@@ -295,7 +296,7 @@ class Trainer(Verbs):
         if layout.sharded:
             self.world.distinct("full_state_dict()", None)
         layout.catch_up()
-        return layout.full_state_dict()
+        return full_state_dict(layout)
 
     @property
     def layout(self) -> Layout:

@@ -254,6 +254,20 @@ def test_state_from_earlier_training_and_several_optimizers_carry_over(backend):
     assert_same(trainer, expected[0])
 
 
+@two_ranks
+@each(["fsdp", "sddp"])
+@pytest.mark.parametrize("before", [torch.float32, torch.bfloat16])
+def test_only_state_that_had_its_weights_dtype_follows_it_into_16_bits(backend, before):
+    model = Net().to(before)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        optimizer.state[parameter]["sum"] = torch.ones(parameter.shape)
+    trainer = quiet(model, mse, optimizer, packs=[pack(backend), "bf16-true"])
+    trainer.fit(loader(6))
+    dtypes = {state["sum"].dtype for state in optimizer.state.values()}
+    assert dtypes == {torch.bfloat16 if before == torch.float32 else torch.float32}
+
+
 class Sign(torch.optim.Optimizer):
     """Unknown to evtrain, and each entry goes its own way."""
 

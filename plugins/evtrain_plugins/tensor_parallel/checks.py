@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from evtrain import ConfigError, Trainer
 from evtrain.sharding import map_tensors, own_name
-from evtrain.toolkit import Snapshot, buffer_slots, random_state_kept
+from evtrain.toolkit import Snapshot, buffer_slots, random_state_kept, tensors_of
 from evtrain_plugins.tensor_parallel.plans import Entry
 from evtrain_plugins.tensor_parallel.styles import leaves_output_divided, takes_divided_input
 
@@ -85,7 +85,7 @@ class FirstPass:
 
     def _run(self, module: nn.Module, args: Any, kwargs: Any, whole: bool) -> list[Tensor]:
         """What this rank's row-wise layers are given, and the output. It leaves no trace."""
-        mesh, given, outputs = self._trainer.mesh, list[Tensor](), list[Tensor]()
+        mesh, given = self._trainer.mesh, list[Tensor]()
 
         def gather(layer: nn.Module, inputs: Any, part: Tensor) -> Tensor:
             parts = [part.new_empty(part.shape) for _ in range(mesh.model_size)]
@@ -110,7 +110,7 @@ class FirstPass:
                     stack.enter_context(layer.register_forward_pre_hook(take, prepend=True))
             args, kwargs = map_tensors(torch.clone, (args, kwargs), _copied)
             with self._trainer.collecting_logs():
-                map_tensors(outputs.append, module.forward(*args, **kwargs))
+                outputs = tensors_of(module.forward(*args, **kwargs))
         return given + outputs[:1]  # later ones may be a rank's own attention weights
 
 
