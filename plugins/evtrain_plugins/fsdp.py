@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -115,6 +115,12 @@ class FSDP(ShardingPack):
             self._layout.backward(proceed)
 
 
+@cache
+def _device_mesh(job: object, device_type: str, **sizes: int) -> DeviceMesh:
+    """Trainers of one job share it, since its process groups and their threads are never freed."""
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 def _refuse_tensor_hooks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if has_gradient_hooks(parameter):
@@ -138,7 +144,7 @@ class FSDPLayout(GatheringLayout):
         sizes = {"replicate": replicas, "shard": self._shard_size}
         if is_divided := trainer.mesh.model_size > 1:
             sizes[MODEL_DIMENSION] = trainer.mesh.model_size
-        mesh = init_device_mesh(trainer.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+        mesh = _device_mesh(dist.group.WORLD, trainer.device.type, **sizes)
         devices = mesh[MODEL_DIMENSION] if is_divided else None
         sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
         require_runnable(trainer, "FSDP", sharded)

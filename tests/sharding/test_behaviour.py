@@ -11,6 +11,7 @@ from torch import nn
 
 import evtrain
 from evtrain import ConfigError, per_rank, split
+from evtrain.torch_internals import process_groups
 from evtrain_plugins import ActivationCheckpointing, ClipNorm, Precision
 from tests.helpers import (
     Net,
@@ -441,3 +442,12 @@ def test_a_block_that_is_never_called_does_no_harm(backend):
     trainer = under(backend, build())
     trainer.fit(loader(12))
     assert_same(trainer, plain_loop(build(), loader(12), window=2))
+
+
+@two_ranks
+@each(BACKENDS)
+def test_another_trainer_makes_no_more_process_groups(backend):
+    under(backend).layout.shards()
+    before = process_groups()
+    under(backend).layout.shards()
+    assert process_groups() == before
