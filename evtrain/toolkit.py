@@ -9,6 +9,7 @@ from evtrain.checkpoint.values import Encoder
 from evtrain.data.batches import batch_size, tensors_of
 from evtrain.distributed.randomness import GENERATORS, moved_generators, random_state_kept
 from evtrain.export.libraries import BY_TRAINER
+from evtrain.export.own_format import fill, save_in_own_format, saves_itself
 from evtrain.export.twin import make_twin, own_class
 from evtrain.export.weights import Lazy, Weights, computed_together
 from evtrain.loop.averaged import with_visible_means
@@ -38,6 +39,7 @@ __all__ = [
     "cast_model",
     "computed_together",
     "describe",
+    "fill",
     "keep_sequences_apart",
     "make_twin",
     "manifest",
@@ -47,6 +49,8 @@ __all__ = [
     "prepare_to_save",
     "random_state_kept",
     "runs",
+    "save_in_own_format",
+    "saves_itself",
     "tensors_of",
     "under_autocast",
     "with_visible_means",

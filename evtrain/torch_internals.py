@@ -469,3 +469,8 @@ def allow_recomputing_draws_beside_dtensors() -> None:
         return forward, backward
 
     partitioners.functionalize_rng_ops = mended
+
+
+def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's live table of hooks that edit its `state_dict`. Nothing public lists them."""
+    return module._state_dict_hooks

@@ -23,10 +23,8 @@ def export_checkpoint(
     common = reader.common
     plan: Plan | None = None
     if (library := reader.decode(common.get("library"))) and not target.file:
-        if "error" in library:
-            raise CheckpointError(
-                f"The model's configs could not be stored: {library['error']}. {BY_TRAINER}"
-            )
+        if "obstacle" in library:
+            raise CheckpointError(f"{library['obstacle']} {BY_TRAINER}")
         plan = partial(exporter(library["name"]).from_description, library["model"])
     elif common.get("config"):
         plan = _plan_of_version_1(common["config"])

@@ -20,9 +20,11 @@ from evtrain.export.weights import Weights
 
 SHARD_BYTES = 5 * 10**9
 MODEL, INDEX = "model.safetensors", "model.safetensors.index.json"
-_MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+# Weights are in one file, or in numbered files with an index. All begin with the same stem.
+_WEIGHTS_FILE = re.compile(r"(?P<stem>.+?)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _ADAPTER = "adapter_config.json"
-# Writes a library's small files in a local folder, and returns the weights by file name.
+NOTHING_TO_MERGE = "This is no peft model, so there is nothing to merge."
+# Writes a library's files in a local folder, and returns the weights left to write, by file name.
 Plan = Callable[[Weights, bool, Path], dict[str, Weights]]
 
 
@@ -58,7 +60,7 @@ class Target:
                 "tokenizer, export to a folder."
             )
         if merge and plan is None:
-            raise CheckpointError("This is no peft model, so there is nothing to merge.")
+            raise CheckpointError(NOTHING_TO_MERGE)
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 local, files = Path(scratch), {self.file or MODEL: weights}
@@ -73,11 +75,11 @@ class Target:
             raise CheckpointError(f"Cannot export to {self.path}: {error}") from error
 
     def _write_files(self, files: dict[str, Weights], local: Path) -> None:
-        small = {p.relative_to(local).as_posix(): p for p in local.rglob("*") if p.is_file()}
+        written = {p.relative_to(local).as_posix(): p for p in local.rglob("*") if p.is_file()}
         if "README.md" in self._folder.listing():  # a model card is the user's, once it is there
-            small.pop("README.md", None)
+            written.pop("README.md", None)
         # Nothing loads until the last of them is in place.
-        names = sorted(small | files, key=lambda name: (name in (MODEL, INDEX, _ADAPTER), name))
+        names = sorted(written | files, key=lambda name: (_is_opened_first(name), name))
         outgoing = self._outgoing(names)
         self._folder.make()
         try:
@@ -86,7 +88,7 @@ class Target:
                     if name in files:
                         _write_weights(file, files[name])
                     else:
-                        with small[name].open("rb") as source:
+                        with written[name].open("rb") as source:
                             shutil.copyfileobj(source, file)
             self._swap(outgoing, names)
         finally:
@@ -95,24 +97,32 @@ class Target:
 
     def _outgoing(self, names: list[str]) -> list[str]:
         """The files that these replace, with the shards of an earlier export."""
-        present = self._folder.listing()
         found = [name for name in names if _has(self._folder, name)]
         if not self.file:
-            model = [name for name in present if _MODEL_FILE.fullmatch(name)]
-            is_model = MODEL in names or INDEX in names
-            # from_pretrained would put the one on top of the other.
-            if _ADAPTER in present if is_model else model:
-                there = "an adapter" if is_model else "a whole model"
-                raise CheckpointError(
-                    f"{self.path} holds {there}, which would be loaded with this export. Choose "
-                    "another folder."
-                )
-            found += [name for name in model if name not in found]
+            self._refuse_mixture(names)
+            stems = {stem for name in names if (stem := _stem(name))}
+            for parent in {posixpath.dirname(stem) for stem in stems}:
+                present = (posixpath.join(parent, n) for n in (self._folder / parent).listing())
+                found += [name for name in present if _stem(name) in stems and name not in names]
         if found and not self._replace:
             raise CheckpointError(
                 f"{self._folder}/{found[-1]} exists. Choose another path, or pass --force."
             )
-        return sorted(found, key=lambda name: name not in (MODEL, INDEX, _ADAPTER))
+        return sorted(found, key=lambda name: not _is_opened_first(name))
+
+    def _refuse_mixture(self, names: list[str]) -> None:
+        """`from_pretrained` would put an adapter on top of a whole model in the same folder."""
+        present = self._folder.listing()
+        if _ADAPTER in present and "model" in map(_stem, names):
+            there = "an adapter"
+        elif _ADAPTER in names and "model" in map(_stem, present):
+            there = "a whole model"
+        else:
+            return
+        raise CheckpointError(
+            f"{self.path} holds {there}, which would be loaded with this export. Choose another "
+            "folder."
+        )
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
@@ -142,6 +152,16 @@ class Target:
                     _move(name, self._old, self._folder)
             self._old.remove_if_empty()
             raise
+
+
+def _stem(name: str) -> str | None:
+    return match["stem"] if (match := _WEIGHTS_FILE.fullmatch(name)) else None
+
+
+def _is_opened_first(name: str) -> bool:
+    """Whether a loader takes this file as the sign that there are weights to load."""
+    stem = _stem(name)
+    return name in (_ADAPTER, f"{stem}.safetensors", f"{stem}.safetensors.index.json")
 
 
 def _shards(weights: Weights, local: Path) -> dict[str, Weights]:

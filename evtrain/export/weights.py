@@ -38,8 +38,7 @@ def model_weights(outline: Mapping[str, Any], read: Callable[[str], Tensor]) -> 
     def cast(name: str, dtype: torch.dtype) -> Tensor:
         return read(name).to("cpu", dtype).view(outline["shapes"][name])
 
-    # Those that the run has frozen or thawed may have been trained earlier.
-    parameters, trained = {}, {*outline.get("trained", ()), *outline.get("trainable", ())}
+    parameters, trained = {}, outline.get("trained", ())
     for name, shape in outline["shapes"].items():
         dtype = dtype_named(outline["dtypes"][name])
         parameters[name] = Lazy(dtype, tuple(shape), partial(cast, name, dtype), name in trained)

@@ -22,22 +22,30 @@ class Changes:
         self._frozen: set[str] = set()  # by `freeze`, and so thawed by a bare `unfreeze`
         self._touched: set[str] = set()  # ever frozen or thawed here, and so noted in checkpoints
         self._at_first: dict[str, bool] = {}
+        self._trained: set[str] = set()  # now or earlier; an exported adapter must hold these
 
     def note_start(self, layout: Layout) -> None:
         """What trains when the model has just been prepared is the script's own choice."""
         self._at_first = {name: layout.parameters[name].requires_grad for name in layout.names}
 
+    def note_trained(self) -> None:
+        """Call it before a step whenever other parameters may be trained than before."""
+        layout = self._trainer.layout
+        self._trained.update(n for n in layout.assigned if layout.parameters[n].requires_grad)
+
     def state_dict(self) -> dict[str, Any]:
+        self.note_trained()
         trainable = {
             name: parameter.requires_grad
             for name, parameter in self._parameters().items()
             if name in self._touched or self._at_first.get(name) is (not parameter.requires_grad)
         }
-        return {"frozen": self._frozen, "trainable": trainable}
+        return {"frozen": self._frozen, "trainable": trainable, "trained": sorted(self._trained)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """What the run froze and thawed comes back. What this script began with stays."""
         parameters = self._parameters()
+        self._trained.update(state["trained"] or ())
         undone = self._at_first if self._trainer.state.step else {}
         frozen = dict.fromkeys(state["frozen"], False)
         for name, trainable in (undone | frozen | state["trainable"]).items():

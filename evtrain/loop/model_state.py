@@ -51,7 +51,6 @@ class ModelState:
             "shapes": {name: list(shard.shape) for name, shard in layout.shards().items()},
             # A backend may keep the values in a wider dtype than the model's.
             "dtypes": {name: dtype_name(each.dtype) for name, each in parameters.items()},
-            "trained": [name for name in layout.assigned if parameters[name].requires_grad],
             "tied": {name: first for name, first in layout.canonical.items() if name != first},
             "buffers": self._buffers(),
             # A module may give its parameters other names in its `state_dict`.

@@ -249,7 +249,8 @@ class Persistence:
 
         keys = ("frozen", "trainable", "counters", "schedulers", "packs", "user")
         common = {key: reader.common[key] for key in keys}
-        common |= {key: reader.common.get(key) for key in ("draws", "history")}  # not in version 1
+        # Version 1 lacks these.
+        common |= {key: reader.common.get(key) for key in ("draws", "history", "trained")}
         # Each rank takes over from one that had its place in the data, where there was one.
         data_size = reader.common["data_size"]
         model_size = len(reader.ranks) // data_size

@@ -157,6 +157,7 @@ class Step:
             refresh(self._trainer)
         if layout.version != self._version:
             self._version = layout.version
+            self._changes.note_trained()
             self.pretrained.wake()
             self.buffers.find()
         layout.drop_gradients()

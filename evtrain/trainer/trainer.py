@@ -229,18 +229,24 @@ class Trainer(Verbs):
         self._persistence.load(path, weights_only, keep_schedule, restart_data)
 
     def export(
-        self, path: Any, *companions: Any, merge: bool = False, trained: bool = False
+        self,
+        path: Any,
+        *companions: Any,
+        merge: bool = False,
+        trained: bool = False,
+        module: str = "",
     ) -> None:
         """Write the model in its own library's format, or as safetensors. Call it on all ranks.
 
         Args:
             path: A folder or URL. A name that ends in .safetensors gets the bare state dict.
             companions: Anything with `save_pretrained`, such as a tokenizer.
-            merge: For a peft model, write the merged model and not the adapter.
+            merge: For a model with peft adapters, write the merged model and not the adapter.
             trained: Write the trained weights, even if the run keeps an average.
+            module: The name of a submodule, to write it alone as if it were the model.
         """
         self._require_between_windows("export()")
-        export(self, self._modes, self._changes, path, companions, merge, trained)
+        export(self, self._modes, self._changes, path, companions, merge, trained, module)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""

@@ -18,6 +18,7 @@ from tests.export.families import (
     lora,
     on_disk,
     reloaded,
+    text,
     trained,
 )
 from tests.helpers import Net, assert_same, dataset, loader, mse, quiet
@@ -166,18 +167,43 @@ def assert_refused_both_ways(trainer, tmp_path, reason):
     assert not list(tmp_path.glob("adapter/*"))
 
 
-@pytest.mark.parametrize("frozen", ["never", "by the trainer", "by hand"])
+@pytest.mark.parametrize("frozen", ["never", "by the trainer", "by hand", "as at first"])
 def test_a_trained_weight_is_not_left_out_of_an_adapter(frozen, tmp_path):
     kind = on_disk("llama", tmp_path / "base")
     model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"))
-    model.get_base_model().model.norm.requires_grad_()
-    trainer = trained("ddp", model)
+    norm = model.get_base_model().model.norm.requires_grad_(frozen != "as at first")
+    trainer = quiet(model, lambda m, batch: m(**batch), torch.optim.Adam(model.parameters()))
+    trainer.train_step([text()])
+    norm.requires_grad_()
+    trainer.train_step([text()])
     if frozen == "by the trainer":
         trainer.freeze("*.model.norm")
-    elif frozen == "by hand":
-        model.get_base_model().model.norm.requires_grad_(False)
+    elif frozen != "never":
+        norm.requires_grad_(False)
     assert_refused_both_ways(trainer, tmp_path, r"trains .*norm.weight.*modules_to_save")
     assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, merge=True)), model)
+
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"))
+    resumed = quiet(model, optimizer=torch.optim.Adam(model.parameters()))
+    resumed.load(tmp_path / "refused")
+    with pytest.raises(CheckpointError, match="modules_to_save"):
+        resumed.export(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("case", ["both ends", "dora", "rslora", "biases", "lokr"])
+def test_a_scaling_that_the_script_has_changed_is_exported(case, tmp_path):
+    family, config = CASES[case]
+    kind = on_disk(family, tmp_path / "base")
+    model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), copy.deepcopy(config))
+    trainer = trained("ddp", model, family)
+    for index, layer in enumerate(m for m in model.modules() if hasattr(m, "set_scale")):
+        layer.set_scale("default", 0.3 * index)
+    assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, True)), model, family)
+    if case == "lokr":
+        assert_refused_both_ways(trainer, tmp_path, "scaling of the adapter")
+        return
+    base, folder = kind.from_pretrained(tmp_path / "base"), export_both_ways(trainer, tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(base, folder), model, family)
 
 
 @each_on_ranks(["fairscale-fsdp"], plain=True)

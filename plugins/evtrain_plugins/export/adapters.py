@@ -1,12 +1,16 @@
 """peft adapters, as `PeftModel.save_pretrained` writes them."""
 
 import copy
+import dataclasses
+import math
 import warnings
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from peft.tuners.adalora import AdaLoraLayer
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
@@ -29,12 +33,14 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model.base_model.model
 
 
-def describe(model: Any) -> dict[str, Any]:
-    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+def describe(model: Any, base: Any) -> dict[str, Any]:
+    layers = _layers(base)
     return {
         "configs": {name: config.to_dict() for name, config in model.peft_config.items()},
         "active": list(dict.fromkeys(name for each in layers for name in each.active_adapters)),
         "merged": list(dict.fromkeys(name for each in layers for name in each.merged_adapters)),
+        # A script may have changed them since they were worked out from the configs.
+        "scalings": [_scaling(each) for each in layers],
     }
 
 
@@ -59,10 +65,49 @@ def build(description: dict[str, Any], base: Any) -> Any:
         model.prompt_tokens = {k: torch.arange(len(v)) for k, v in model.prompt_tokens.items()}
     elif len(description["configs"]) > 1:
         model.base_model.set_adapter(description["active"])
-    for module in model.modules():
-        if isinstance(module, BaseTunerLayer):
-            module.merged_adapters = list(description["merged"])
+    # If the layers are not those described, `sources` says which differ.
+    for layer, scaling in zip(_layers(base), description["scalings"], strict=False):
+        layer.merged_adapters = list(description["merged"])
+        if scaling:
+            layer.scaling.update(scaling)
     return model
+
+
+def _layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+
+
+def _scaling(layer: Any) -> dict[str, float]:
+    """The factor on each adapter's output, for the methods that let a script change it."""
+    has_factors = hasattr(layer, "set_scale")
+    return {name: float(value) for name, value in layer.scaling.items()} if has_factors else {}
+
+
+def with_scaling_folded(twin: Any, weights: Weights) -> Weights:
+    """An adapter is loaded with its config's scaling, so any other goes into LoRA's B matrices."""
+    lazies = sources(twin, weights)
+    scaled: dict[Lazy, Lazy] = {}
+    for layer in _layers(twin):
+        # AdaLoRA has LoRA's `set_scale`, but another formula.
+        for name, actual in ({} if isinstance(layer, AdaLoraLayer) else _scaling(layer)).items():
+            layer.set_scale(name, 1.0)
+            if math.isclose(actual, layer.scaling[name]):
+                continue
+            if not isinstance(layer, LoraLayer):
+                raise CheckpointError(
+                    f"The scaling of the adapter {name!r} has been changed, and its files cannot "
+                    "say so. Export with merge, or set the scaling back."
+                )
+            is_embedding = name in layer.lora_embedding_B
+            for each in (
+                [layer.lora_embedding_B[name]] if is_embedding else layer.lora_B[name].parameters()
+            ):
+                scaled[lazies[each]] = _times(lazies[each], actual / layer.scaling[name])
+    return {key: scaled.get(lazy, lazy) for key, lazy in weights.items()}
+
+
+def _times(lazy: Lazy, factor: float) -> Lazy:
+    return dataclasses.replace(lazy, read=lambda: lazy.read() * factor)
 
 
 def sources(twin: Any, weights: Weights) -> dict[Tensor, Lazy]:
@@ -80,14 +125,9 @@ def sources(twin: Any, weights: Weights) -> dict[Tensor, Lazy]:
 def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     if not isinstance(twin, peft.PeftModel):
         raise CheckpointError(f"peft cannot save a {type(twin).__name__}. Pass merge=True.")
-    for config in twin.peft_config.values():
-        if (method := str(getattr(config, "init_lora_weights", ""))).startswith(_NOT_REPEATED):
-            raise CheckpointError(
-                f"init_lora_weights={method!r} has changed the base weights, and loading the "
-                "adapter would not change them in the same way. Export with merge. If you have "
-                "saved the changed base yourself, set the config's init_lora_weights to True."
-            )
-    lazies, computed = sources(twin, weights), _computed_from(twin, weights)
+    require_repeatable(twin)
+    weights = with_scaling_folded(twin, weights)
+    lazies, computed = sources(twin, weights), computed_from(twin, weights)
     twin = make_twin(twin, lambda p: lazies[p].read() if lazies[p] in computed else p)
     for module in twin.modules():  # transformers' `eval()` fails on the meta device
         module.training = False
@@ -104,17 +144,30 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
         files[path if name == "default" else f"{name}/{path}"] = {
             key: picked.get(tensor) or _worked_out(key, tensor) for key, tensor in entries.items()
         }
-    saved = computed.union(*(file.values() for file in files.values()))
+    require_trained_saved(weights, computed.union(*(file.values() for file in files.values())))
+    return files
+
+
+def require_repeatable(model: Any) -> None:
+    for config in model.peft_config.values():
+        if (method := str(getattr(config, "init_lora_weights", ""))).startswith(_NOT_REPEATED):
+            raise CheckpointError(
+                f"init_lora_weights={method!r} has changed the base weights, and loading the "
+                "adapter would not change them in the same way. Export with merge. If you have "
+                "saved the changed base yourself, set the config's init_lora_weights to True."
+            )
+
+
+def require_trained_saved(weights: Weights, saved: set[Lazy]) -> None:
     for key, lazy in weights.items():
         if lazy.trained and lazy not in saved:
             raise CheckpointError(
                 f"The run trains {key}, or did before it was frozen, and peft would leave it out "
                 "of the adapter. Export with merge, or name its module in modules_to_save."
             )
-    return files
 
 
-def _computed_from(twin: Any, weights: Weights) -> set[Lazy]:
+def computed_from(twin: Any, weights: Weights) -> set[Lazy]:
     """LoRA's weights are saved as they are. Other methods may work out what they save."""
     names = {name for name, config in twin.peft_config.items() if config.peft_type != "LORA"}
     return {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
@@ -19,10 +20,12 @@ from evtrain_plugins.export.adapters import sources
 
 def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
     """The twin without its adapters, and the weights with them merged in."""
-    if not hasattr(twin.base_model, "merge_and_unload"):
-        raise CheckpointError("peft cannot merge this kind of adapter. Export without merge.")
-    if any(getattr(config, "layer_replication", None) for config in twin.peft_config.values()):
-        raise CheckpointError("No config describes replicated layers. Export without merge.")
+    for module in twin.modules():
+        for config in getattr(module, "peft_config", {}).values():
+            if getattr(config, "layer_replication", None):
+                raise CheckpointError(
+                    "No config describes replicated layers. Export without merge."
+                )
     lazies = sources(twin, weights)
     merged: dict[nn.Module, Weights] = {}
     tied: dict[Lazy, Lazy] = {}  # for each merged weight, the one that it was
@@ -39,7 +42,7 @@ def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
         if isinstance(module, BaseTunerLayer):  # they have no values to merge
             vars(module)["merge"] = lambda *args, **kwargs: None
     with warnings.catch_warnings(action="ignore"):  # of ties, which are seen to below
-        model = twin.merge_and_unload()
+        model = _without_adapters(twin)
     adapted = {
         f"{prefix}.{key}": lazy
         for prefix, module in model.named_modules(remove_duplicate=False)
@@ -51,6 +54,24 @@ def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
     if isinstance(model, PreTrainedModel):
         _untie(model, result)
     return model, result
+
+
+def _without_adapters(module: Any) -> Any:
+    """The module as it was before it got adapters. The twin's layers have no values to merge."""
+    if isinstance(module, (peft.PeftModel, peft.PeftMixedModel)):
+        if not hasattr(module.base_model, "merge_and_unload"):
+            raise CheckpointError("peft cannot merge this kind of adapter. Export without merge.")
+        return module.merge_and_unload()
+    if hasattr(module, "unload_and_optionally_merge_module"):
+        return module.unload_and_optionally_merge_module(True, False, None)
+    if isinstance(module, BaseTunerLayer):
+        return module.get_base_layer()
+    for name, child in list(module.named_children()):
+        setattr(module, name, _without_adapters(child))
+    if vars(module).pop("peft_config", None):
+        # transformers and diffusers have no public way to forget an adapter that was merged.
+        module._hf_peft_config_loaded = False
+    return module
 
 
 def _adapted_layers(module: nn.Module) -> Iterator[Any]:

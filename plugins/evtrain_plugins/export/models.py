@@ -21,7 +21,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from evtrain import CheckpointError
-from evtrain.toolkit import BY_TRAINER, Weights, computed_together, own_class
+from evtrain.toolkit import (
+    BY_TRAINER,
+    Weights,
+    computed_together,
+    own_class,
+    save_in_own_format,
+    saves_itself,
+)
 
 FILE = "model.safetensors"
 
@@ -82,8 +89,11 @@ def save_unbuilt(description: dict[str, Any], weights: Weights, folder: Path) ->
 
 
 def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
-    if not isinstance(twin, PreTrainedModel):
+    if not saves_itself(twin):
         return {FILE: weights}
+    if not isinstance(twin, PreTrainedModel):
+        save_in_own_format(twin, weights, folder)
+        return {}
     # The config gets the dtype of the first parameter, as in a model that was really saved.
     for key, parameter in twin.named_parameters():
         if key in weights:
