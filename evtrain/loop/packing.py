@@ -125,4 +125,4 @@ def _influence(module: nn.Module, layout: dict[str, Any]) -> float:
         output = module.forward(input_ids=each, use_cache=False, **layout)
         by_token = (t for t in tensors_of(output) if t.ndim == 3 and t.shape[:2] == ids.shape)
         outputs.append(next(by_token, ids)[:, _LENGTH:].float())
-    return float(torch.dist(*outputs))
+    return float(torch.dist(outputs[0], outputs[1]))
