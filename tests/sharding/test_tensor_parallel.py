@@ -232,6 +232,94 @@ def test_a_compiled_block_recomputes_its_dropout():
     assert_same(compiled, train(), 1e-5)
 
 
+class Masked(Block):
+    """It notes its masks, of a tensor that all ranks have whole and of one that they divide."""
+
+    def forward(self, x):
+        hidden = self.up(x)
+        whole, part = self.dropout(x.type_as(hidden)), self.dropout(hidden)
+        self.masks += [[(each == 0).tolist() for each in (whole, part)]]
+        return super().forward(whole + self.down(part))
+
+
+@meshes()
+@pytest.mark.parametrize("packs", [[], *soaked(["capture"])])
+def test_each_rank_drops_its_own_entries_of_a_divided_tensor(backend, packs):
+    model = GPT(dropout=0.5, block=Masked)
+    model.blocks[0].masks = model.blocks[1].masks = masks = []
+    trainer = divided(model, backend, packs=packs)
+    trainer.fit(texts(4), steps=1)
+    masks.clear()  # the first pass also checks the plan, without dropout
+    trainer.fit(texts(24))
+    (whole, parts), (same, others) = (
+        zip(*m, strict=True) for m in trainer.world.all_gather(masks)[:2]
+    )
+    assert whole == same
+    assert len(set(map(str, parts + others))) == 2 * len(masks) >= 20
+
+
+@meshes()
+def test_attention_dropout_differs_between_heads_and_is_recomputed_and_resumed(backend, tmp_path):
+    def build(*packs):
+        model = from_transformers("qwen3", attention_dropout=0.5)
+        # With one position, a head's output is zero exactly if its only weight was dropped.
+        model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(
+            lambda layer, inputs: dropped.append((inputs[0][:, 0] == 0).tolist())
+        )
+        return divided(model, backend, packs=packs)
+
+    dropped, data = [], texts(24, 4)
+    (expected := build()).fit(data, steps=2)
+    first, second, *_ = expected.world.all_gather(dropped)
+    assert all(ours != theirs for ours, theirs in zip(first, second, strict=True))
+    (stopped := build()).fit(texts(24, 4), steps=1)
+    stopped.save(tmp_path)
+    (resumed := build(ActivationCheckpointing())).load(tmp_path)
+    resumed.fit(texts(24, 4), steps=2)
+    assert_same(resumed, expected, 0)
+    assert_copies_agree(resumed)
+
+
+@soak
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_attention_dropout_in_a_compiled_block(recomputed):
+    def train(*packs):
+        trainer = divided(from_transformers("qwen3", attention_dropout=0.5), packs=packs)
+        trainer.fit(texts(8))
+        return trainer
+
+    torch.compiler.reset()
+    compiled = train(Compile(backend="aot_eager"), *[ActivationCheckpointing()] * recomputed)
+    assert_same(compiled, train(), 1e-5)
+    assert recomputed or "compiled graphs in a pass" in compiled.explain()
+
+
+@soak
+@pytest.mark.parametrize("world_size", [4])
+def test_a_group_of_four():
+    def model():
+        return from_transformers("qwen3", num_key_value_heads=4, tie_word_embeddings=True)
+
+    trainer = quiet(model(), next_token, packs=[TensorParallel(4), ClipNorm(0.5)], accumulate=2)
+    trainer.fit(texts())
+    assert_same(trainer, plain(trainer, model(), edit=clip_norm(0.5)))
+
+
+@soak
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_with_inductor(dropout):
+    def train(*packs):
+        trainer = divided(from_transformers("qwen3", attention_dropout=dropout), packs=packs)
+        trainer.fit(texts(12))
+        return trainer
+
+    torch.compiler.reset()
+    assert_same(compiled := train(Compile(), ClipNorm(0.5)), train(ClipNorm(0.5)), 1e-5)
+    assert "compiled graphs in a pass" in compiled.explain()
+
+
 @soak
 @pytest.mark.ranks(2)
 def test_sam_climbs_by_the_global_norm():

@@ -1,7 +1,7 @@
 """Tensor parallelism, on torch's `parallelize_module`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from evtrain.concerns import ModelParallel
 from evtrain.errors import require_count, unknown
 from evtrain.events import BatchEvent, PrepareEvent
 from evtrain.sharding import on_meta
-from evtrain_plugins.tensor_parallel.checks import FirstPass
+from evtrain_plugins.tensor_parallel.checks import PlanCheck
+from evtrain_plugins.tensor_parallel.dropout import OwnMasks
 from evtrain_plugins.tensor_parallel.plans import Entry, Plan, resolve
 from evtrain_plugins.tensor_parallel.styles import STYLES
 
@@ -40,7 +41,6 @@ class TensorParallel(Pack):
                 raise unknown("style", style, STYLES, f"It is the style of {pattern}.")
         self.size, self.plan = size, plan
         self._entries: dict[nn.Module, Entry] = {}
-        self._first_pass: FirstPass | None = None
 
     def __repr__(self) -> str:
         return f"TensorParallel({self.size})"
@@ -72,18 +72,23 @@ class TensorParallel(Pack):
             for layer, entry in self._entries.items()
             if self.plan or not type(entry.holder).__module__.startswith("transformers.")
         }
-        self._first_pass = FirstPass(event.trainer, entries) if self.size > 1 else None
+        self._check = PlanCheck(event.trainer, entries if self.size > 1 else {})
+        self._masks = OwnMasks(event.trainer, self._entries)
         proceed()
 
     @wrap("forward", fillers=True)
-    def check_first_pass(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
-        if not self._first_pass:
+    def watch_first_pass(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        watchers: list[Any] = [self._check] if self._check.is_due else []
+        if event.training and self._masks.is_due:
+            watchers.append(self._masks)
+        # A replayed pass would not change generators.
+        event.eager |= bool(watchers or self._masks.drawing_modules)
+        with ExitStack() as stack:
+            if watchers:  # so that no compiled graph has their hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for watcher in watchers:
+                stack.enter_context(watcher.watching())
             proceed()
-            return
-        event.eager = True
-        with self._first_pass.watching():
-            proceed()
-        self._first_pass = None
 
     def _divide(self, modules: list[nn.Module], devices: DeviceMesh) -> None:
         # By the whole parameter, so that tied layers stay tied.

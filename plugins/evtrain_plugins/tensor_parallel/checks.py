@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from evtrain import ConfigError, Trainer
-from evtrain.sharding import map_tensors, own_name
+from evtrain.sharding import map_tensors
 from evtrain.toolkit import Snapshot, buffer_slots, random_state_kept, tensors_of
-from evtrain_plugins.tensor_parallel.plans import Entry
+from evtrain_plugins.tensor_parallel.plans import Entry, enclosing_modules
 from evtrain_plugins.tensor_parallel.styles import leaves_output_divided, takes_divided_input
 
 _FAULT = (
@@ -27,47 +27,41 @@ _FAULT = (
 )
 
 
-class FirstPass:
-    """Checks one of each kind of module that holds a layer of each side."""
+class PlanCheck:
+    """Checks one module of each kind that holds both a column-wise and a row-wise layer."""
 
     def __init__(self, trainer: Trainer, entries: dict[nn.Module, Entry]) -> None:
         self._trainer = trainer
-        self._makers = {m for m, entry in entries.items() if leaves_output_divided(entry.style)}
-        self._takers = {m for m, entry in entries.items() if takes_divided_input(entry.style, m)}
-        modules = dict(trainer.model.named_modules())
-        kinds: dict[object, tuple[nn.Module, str]] = {}
+        self._column_wise = [m for m, e in entries.items() if leaves_output_divided(e.style)]
+        self._row_wise = {m for m, e in entries.items() if takes_divided_input(e.style, m)}
         # A style of the user's own may put the features together again.
         is_known = all(
             isinstance(e.style, ColwiseParallel | RowwiseParallel) for e in entries.values()
         )
-        for name in (name for name, module in modules.items() if module in self._makers):
-            if is_known and not self._takers:
-                raise ConfigError(
-                    f"{name} gives each rank only some of its features, and no row-wise layer puts "
-                    'them together again. Add one to the plan, or use "colwise_gather_output".'
-                )
-            while name:
-                module = modules[name := name.rpartition(".")[0]]
-                is_called = type(module).forward is not nn.Module.forward
-                if is_called and not self._takers.isdisjoint(module.modules()):
-                    outline = tuple((key, type(child)) for key, child in module.named_children())
-                    kinds.setdefault((type(module), outline), (module, own_name(name)))
-                    break
+        if self._column_wise and is_known and not self._row_wise:
+            raise ConfigError(
+                f"{entries[self._column_wise[0]].name} gives each rank only some of its features, "
+                "and no row-wise layer puts them together again. Add one to the plan, or use "
+                '"colwise_gather_output".'
+            )
+        kinds: dict[object, tuple[nn.Module, str]] = {}
+        for module, name in enclosing_modules(trainer.model, entries).items():
+            children = tuple((key, type(child)) for key, child in module.named_children())
+            kinds.setdefault((type(module), children), (module, name))
         self._unchecked = dict(kinds.values())
-
-    def __bool__(self) -> bool:
-        return bool(self._unchecked)
+        self.is_due = bool(self._unchecked)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a forward pass, on all ranks. It runs eagerly, so that no graph has the hooks."""
+        """Around the first forward pass, on all ranks. That pass must run eagerly."""
         self._due, self._wrong = dict(self._unchecked), list[str]()
-        with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        with ExitStack() as hooks:
             for module in self._unchecked:
                 hooks.enter_context(module.register_forward_pre_hook(self._check, with_kwargs=True))
             yield
         for wrong in filter(None, self._trainer.world.distinct("checking the plan", self._wrong)):
             raise ConfigError(_FAULT.format(wrong[0]))
+        self.is_due = False
 
     def _check(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if (name := self._due.pop(module, None)) is None:
@@ -104,9 +98,9 @@ class FirstPass:
             for layer in module.modules():
                 stack.callback(vars(layer).update, dict(vars(layer)))
                 layer.training = False
-                if whole and layer in self._makers:
+                if whole and layer in self._column_wise:
                     stack.enter_context(layer.register_forward_hook(gather))
-                if layer in self._takers:
+                if layer in self._row_wise:
                     stack.enter_context(layer.register_forward_pre_hook(take, prepend=True))
             args, kwargs = map_tensors(torch.clone, (args, kwargs), _copied)
             with self._trainer.collecting_logs():

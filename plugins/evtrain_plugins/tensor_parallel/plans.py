@@ -14,7 +14,12 @@ from evtrain import ConfigError
 from evtrain.errors import unknown
 from evtrain.sharding import own_name
 from evtrain.torch_internals import has_gradient_hooks
-from evtrain_plugins.tensor_parallel.styles import STYLES, leaves_output_divided, weight_dimension
+from evtrain_plugins.tensor_parallel.styles import (
+    STYLES,
+    leaves_output_divided,
+    takes_divided_input,
+    weight_dimension,
+)
 
 Plan = Mapping[str, str | ParallelStyle]
 _COUNTS_HEADS = re.compile(r"(\w+_heads|heads|n_?head|n_kv_head|nheads)")
@@ -52,6 +57,20 @@ def resolve(model: nn.Module, plan: Plan | None, size: int) -> dict[nn.Module, E
     for layer, entry in entries.items():
         _check_layer(layer, entry, size)
     return entries
+
+
+def enclosing_modules(model: nn.Module, entries: Mapping[nn.Module, Entry]) -> dict[nn.Module, str]:
+    """The innermost modules whose code runs between a column-wise and a row-wise layer, by name."""
+    modules, found = dict(model.named_modules()), {}
+    row_wise = {layer for layer, e in entries.items() if takes_divided_input(e.style, layer)}
+    for name, layer in modules.items():
+        while name and layer in entries and leaves_output_divided(entries[layer].style):
+            module = modules[name := name.rpartition(".")[0]]
+            is_called = type(module).forward is not nn.Module.forward
+            if is_called and not row_wise.isdisjoint(module.modules()):
+                found[module] = own_name(name)
+                break
+    return found
 
 
 def _own_plans(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, Plan]]:

@@ -72,3 +72,10 @@ def takes_divided_input(style: ParallelStyle, layer: nn.Module) -> bool:
     if not isinstance(style, RowwiseParallel) or not isinstance(layer, nn.Linear):
         return False
     return style.input_layouts[0].is_shard(-1)
+
+
+def gives_part(style: ParallelStyle) -> bool:
+    """Whether the layer's output is a plain tensor with only this rank's features or positions."""
+    if isinstance(style, ColwiseParallel | RowwiseParallel):
+        return style.use_local_output and style.output_layouts[0].is_shard()
+    return isinstance(style, SequenceParallel) and style.use_local_output
