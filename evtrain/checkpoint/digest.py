@@ -6,24 +6,22 @@ import torch
 import xxhash
 from torch import Tensor
 
+from evtrain.checkpoint.tensors import bytes_of
+
 _ROW_WORDS = 4096
 _CHUNK_BYTES = 16 * 2**20
 
 
 def digest(tensor: Tensor) -> str:
-    """Of its dtype, shape and bits. An accelerator's digests differ from the CPU's."""
-    flat = tensor.detach().resolve_conj().contiguous().view(-1)
-    # A slice of one entry counts as contiguous whatever its stride, and could not be viewed.
-    data = (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat)).view(
-        torch.uint8
-    )
+    """A digest of the dtype, shape and bits. An accelerator's digests differ from the CPU's."""
+    data = bytes_of(tensor)
     state = xxhash.xxh3_128(f"{tensor.dtype} {list(tensor.shape)} {tensor.device.type}".encode())
     state.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
     return state.hexdigest()
 
 
 def fold(data: Tensor) -> Tensor:
-    """Bytes, made a thousand times smaller on their device, so that little crosses to the host.
+    """Hash bytes to a thousandth of their size on the device, so that little crosses to the CPU.
 
     Each row of 32-bit words gives two sums of products with random 64-bit factors. Whatever is
     changed in a row, the chance that both sums stay the same is at most 2**-66.

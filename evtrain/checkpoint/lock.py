@@ -26,12 +26,14 @@ _held_here: set[str] = set()
 
 
 class Lock:
-    """Taken when it is made. As a context, it is abandoned if the body raises."""
+    """Making one takes the folder's lease. As a context, it is abandoned if the body raises."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         path = folder.path(LOCK)
-        self._key = os.path.realpath(path) if folder.is_local else f"{folder}/{LOCK}"
+        self._key = (
+            folder.retrying(lambda: os.path.realpath(path)) if folder.is_local else f"{folder}"
+        )
         if self._key in _held_here:
             raise self._busy()
         self._holder = f"{uuid.uuid4().hex} {_process('self')[0]}"
@@ -50,7 +52,7 @@ class Lock:
         self.release() if kind is None else self.abandon()
 
     def check(self) -> bool:
-        """Raise if another job has the lease now. False if it was gone, and is taken anew."""
+        """Raise if another job has the lease now. Returns False if it had to be taken anew."""
         if self.is_ours():
             return True
         self._create()
@@ -63,7 +65,7 @@ class Lock:
                 self._folder.remove(LOCK)
 
     def abandon(self) -> None:
-        """Let it lapse. Its file stays, and shows that the work here was broken off."""
+        """Stop renewing the lease. Its file stays, and shows that the work was broken off."""
         self._released.set()
         _held_here.discard(self._key)
         self._renewer.join()

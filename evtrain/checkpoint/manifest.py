@@ -25,7 +25,7 @@ _NONSENSE = (LookupError, TypeError, ValueError, AttributeError, RecursionError)
 
 
 class DamagedError(CheckpointError):
-    """It is proved that a checkpoint is not as it was written. Nothing else sends a run back."""
+    """A checkpoint is not as it was written. Only this makes a run use an older one."""
 
 
 class UnreachableError(CheckpointError):
@@ -108,7 +108,7 @@ def read(folder: Folder) -> Manifest:
 
 
 def read_alone(folder: Folder, size: int) -> Manifest:
-    """The contents of a manifest of that size, whatever has become of its files."""
+    """The contents of a manifest of `size` bytes, without checking that its files are there."""
     if size > MOST_BYTES:
         raise damaged(folder, f"{NAME} is over {MOST_BYTES >> 20} MiB")
     for _ in range(READS):

@@ -26,7 +26,7 @@ _Span = tuple[str, int, int]
 
 
 class Reader:
-    """Call `index` before a tensor is read. One rank can do that, and send it to the others."""
+    """Reads one checkpoint. Call `index` before reading tensors; the result can be pickled."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -37,12 +37,6 @@ class Reader:
         self._documents: dict[int, dict[str, Any]] = {}
         self._spans: dict[int, dict[str, _Span]] = {}
         self._fetched: dict[_Span, bytes] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        """No file is held open."""
 
     def folder_of(self, name: str) -> Folder:
         return self.folder.parent / manifest.SHARED if name in self._beside else self.folder

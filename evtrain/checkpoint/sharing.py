@@ -4,9 +4,9 @@ On a disk, each checkpoint has a hard link to such a file, so its folder is whol
 object store has no links. There the files lie in a folder of the run, beside its checkpoints.
 """
 
+import contextlib
 import dataclasses
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -95,8 +95,7 @@ class Sharing:
             keys = [key for key, value in left.items() if value in file.entries]
             # A file that is mostly out of date is let go, so that its space comes back.
             in_use = 2 * sum(tensors[key].nbytes for key in keys) >= file.record["bytes"]
-            path = file.folder.path(file.record["name"])
-            if in_use and (not home.is_local or os.path.exists(path)):  # noqa: PTH110
+            if in_use and (not home.is_local or _exists(file)):
                 plan.kept[file] = {key: tensors.pop(key) for key in keys}
                 left = {key: value for key, value in left.items() if key in tensors}
         # One that has just changed may well change again.
@@ -154,7 +153,7 @@ class Sharing:
     def remember(
         self, folder: Folder, files: list[SharedFile], entries: Mapping[str, Entry]
     ) -> None:
-        """Once the checkpoint is whole."""
+        """Note what a checkpoint holds, once it is whole, for the next save to share."""
         if home_of(folder) is not None:
             self._files[str(folder.parent)] = files
         before, self._checksums = self._checksums, {k: e["crc32"] for k, e in entries.items()}
@@ -172,6 +171,12 @@ def write_file(
     outlines = {key: Outline(tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
     record, entries = folder.write(name, lambda file: write_tensors(file, outlines, fetch))
     return {"name": name, **record}, entries
+
+
+def _exists(file: SharedFile) -> bool:
+    with contextlib.suppress(OSError):
+        return file.folder.size(file.record["name"]) is not None
+    return False
 
 
 def _carry_over(file: SharedFile, home: Folder) -> SharedFile | None:

@@ -1,34 +1,40 @@
-"""A folder on a disk or behind an fsspec URL, with durable writes, that outlasts passing errors."""
+"""A folder on a disk or behind an fsspec URL, with durable writes, retries and a time limit."""
 
 import contextlib
 import errno
+import io
 import logging
+import math
 import os
 import posixpath
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeVar
+from functools import partial
+from typing import IO, Any, TypeVar, cast
 
+from evtrain.checkpoint import stalls
 from evtrain.errors import CheckpointError, printable, require_extra
 
 logger = logging.getLogger("evtrain")
 T = TypeVar("T")
 # The seconds before each new try.
 WAITS = (0.25, 0.5, 1, 2, 4, 8, 16)
-# These are answers, which another try would only repeat.
+# Another try would not help with these.
 _LASTING = (
     FileNotFoundError,
     FileExistsError,
     NotADirectoryError,
     IsADirectoryError,
     PermissionError,
+    stalls.StalledError,
 )
 _LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG)
+_BUFFER_BYTES = 2**20
 
 
 class Folder:
-    """Files are given by their bare names."""
+    """A folder on a disk or at a URL. Its methods take files' bare names, and raise OSError."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         import fsspec  # slow to import
@@ -64,20 +70,8 @@ class Folder:
         return str(posixpath.join(self._root, name) if name else self._root)
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Try `work` again while the storage fails in a way that may pass. It raises OSError."""
-        waits = iter(WAITS)
-        while True:
-            self.system.invalidate_cache()
-            try:
-                return work()
-            except Exception as error:
-                if not _may_pass(error):
-                    raise
-                if (wait := next(waits, None)) is None:
-                    raise OSError(f"{error}, at each of {len(WAITS) + 1} tries") from error
-                if wait >= 1:
-                    logger.warning("%s", printable(f"{self}: {error}. Trying again in {wait} s."))
-                time.sleep(wait)
+        """Run a short call, again after an error that may pass, within the time limit."""
+        return self._limited(self._retry, work)
 
     def listing(self) -> dict[str, int]:
         """The size of each entry by name. A missing folder has none."""
@@ -100,7 +94,7 @@ class Folder:
 
     def make(self) -> None:
         """An object store has no folders, and its buckets are not ours to create."""
-        if self.is_local and not os.path.isdir(self._root):  # noqa: PTH112
+        if self.is_local and not self.retrying(lambda: self.system.isdir(self._root)):
             self.retrying(lambda: self.system.makedirs(self._root, exist_ok=True))
             self.retrying(lambda: _sync_folder(posixpath.dirname(self._root)))
 
@@ -115,7 +109,7 @@ class Folder:
         )
 
     def write(self, name: str, fill: Callable[[IO[bytes]], T], replace: bool = False) -> T:
-        """As `writing` or `replacing`. After a passing error, `fill` begins again."""
+        """Call `fill` in `writing` or `replacing`, and again after an error that may pass."""
 
         def attempt() -> T:
             try:
@@ -127,7 +121,7 @@ class Folder:
                 # An upload is unknown to the store if the answer to its completion was lost.
                 raise OSError(str(error)) from error
 
-        return self.retrying(attempt)
+        return self._retry(attempt)
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a small file, unless there is one. Of two that try at once, one gets True."""
@@ -146,7 +140,7 @@ class Folder:
         return True
 
     def overwrite(self, name: str, data: bytes) -> None:
-        """Give a small file contents that are no shorter. That works on a full disk too."""
+        """Write over a small file with no fewer bytes than it has. It works on a full disk too."""
 
         def attempt() -> None:
             with self.system.open(self.path(name), "r+b" if self.is_local else "wb") as file:
@@ -155,14 +149,14 @@ class Folder:
         self.retrying(attempt)
 
     def link(self, name: str, source: "Folder") -> None:
-        """Give this folder on a disk the file that `source` has, without using space."""
+        """Make a hard link to the file of that name in `source`, or else a copy."""
 
         def copy(file: IO[bytes]) -> None:
             with source.open(name) as original:
                 shutil.copyfileobj(original, file)
 
         try:
-            os.link(source.path(name), self.path(name))
+            self._limited(os.link, source.path(name), self.path(name))
         except FileExistsError:
             pass
         except OSError:  # a file system without hard links, or a file that has too many
@@ -170,41 +164,40 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """A new file, which is on the disk once the context has ended."""
-        with self.system.open(self.path(name), "wb") as file:
-            yield file
+        """A new file to `write` to, which is on the disk once the context has ended."""
+        file = self._limited(self.system.open, self.path(name), "wb")
+        try:
+            buffered = _Buffered(partial(self._limited, file.write))
+            yield cast(IO[bytes], buffered)
+            buffered.flush()
             if self.is_local:
-                file.flush()
-                os.fsync(file.fileno())
+                self._limited(_sync_file, file)
+        finally:
+            self._limited(file.close)
         if self.is_local:
-            _sync_folder(self._root)
+            self._limited(_sync_folder, self._root)
 
     @contextlib.contextmanager
     def replacing(self, name: str) -> Iterator[IO[bytes]]:
-        """The same, and readers see the old file or the new one, never a part.
+        """Like `writing`, but readers see the old file or the whole new one, whatever fails.
 
-        If the body raises, the old file stays.
+        An object store cannot rename, so there the file is kept in memory and sent in one piece.
         """
-        if self.is_local:
-            try:
-                with self.writing(draft := f"{name}.draft") as file:
-                    yield file
-                os.replace(self.path(draft), self.path(name))  # noqa: PTH105
-            except BaseException:
-                self.remove(draft)
-                raise
-            _sync_folder(self._root)
+        from fsspec import AbstractFileSystem
+
+        if type(self.system).mv is AbstractFileSystem.mv:
+            yield (contents := io.BytesIO())
+            self._limited(self.system.pipe_file, self.path(name), contents.getvalue())
             return
-        # Left to itself, fsspec commits on closing, even after an exception.
-        upload = self.system.open(self.path(name), "wb", autocommit=False)
         try:
-            with upload:
-                yield upload
-            upload.commit()
+            with self.writing(draft := f"{name}.draft") as file:
+                yield file
+            self._limited(self.system.mv, self.path(draft), self.path(name))
         except BaseException:
-            with contextlib.suppress(Exception):
-                upload.discard()
+            self.remove(draft)
             raise
+        if self.is_local:
+            self._limited(_sync_folder, self._root)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -213,7 +206,47 @@ class Folder:
     def remove_if_empty(self) -> None:
         if self.is_local:
             with contextlib.suppress(OSError):
-                self.system.rmdir(self._root)
+                self._limited(self.system.rmdir, self._root)
+
+    def _limited(self, function: Callable[..., T], *arguments: Any) -> T:
+        return stalls.within_limit(self.location, partial(function, *arguments))
+
+    def _retry(self, work: Callable[[], T]) -> T:
+        deadline = time.monotonic() + stalls.seconds
+        for tries, wait in enumerate([*WAITS, math.inf], 1):
+            self.system.invalidate_cache()
+            try:
+                return work()
+            except Exception as error:
+                if not _may_pass(error):
+                    raise
+                if time.monotonic() + wait >= deadline:
+                    raise OSError(f"{error}, at each of {tries} tries") from error
+                if wait >= 1:
+                    logger.warning("%s", printable(f"{self}: {error}. Trying again in {wait} s."))
+                time.sleep(wait)
+        raise AssertionError("the last wait passes any deadline")
+
+
+class _Buffered:
+    """Joins small writes, since each call to the storage starts a thread."""
+
+    def __init__(self, write: Callable[[Any], object]) -> None:
+        self._write, self._buffer = write, bytearray()
+
+    def write(self, data: Any) -> int:
+        if len(self._buffer) + len(data) > _BUFFER_BYTES:
+            self.flush()
+        if len(data) > _BUFFER_BYTES:
+            self._write(data)
+        else:
+            self._buffer += data
+        return len(data)
+
+    def flush(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        if data:
+            self._write(data)
 
 
 def _may_pass(error: Exception) -> bool:
@@ -221,6 +254,11 @@ def _may_pass(error: Exception) -> bool:
         return not isinstance(error, _LASTING) and error.errno not in _LASTING_CODES
     # A store's client raises classes of its own for a broken connection.
     return type(error).__module__.partition(".")[0] not in ("builtins", "evtrain", "torch")
+
+
+def _sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _sync_folder(path: str) -> None:

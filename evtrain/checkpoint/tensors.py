@@ -36,20 +36,18 @@ class Outline(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A tensor's entries as flat bytes on its device. If it is contiguous, they are a view."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     # A slice of one entry counts as contiguous whatever its stride, and could not be viewed.
-    return (
-        (flat if flat.stride(0) == 1 else flat.new_empty(len(flat)).copy_(flat))
-        .view(torch.uint8)
-        .numpy()
-        .data
-    )
+    if flat.stride(0) != 1:
+        flat = flat.new_empty(len(flat)).copy_(flat)
+    return flat.view(torch.uint8)
 
 
 def _write_tensor(file: IO[bytes], tensor: Tensor) -> int:
     """Returns its checksum."""
-    data, checksum = _bytes_of(tensor), 0
+    data, checksum = bytes_of(tensor.cpu()).numpy().data, 0
     for start in range(0, len(data), _CHUNK_BYTES):
         chunk = data[start : start + _CHUNK_BYTES]
         checksum = zlib.crc32(chunk, checksum)
@@ -96,7 +94,7 @@ def read_tensor(file: Any, entry: Entry, file_bytes: int) -> Tensor | None:
     if entry["offset"] + outline.nbytes > file_bytes:
         return None
     tensor = torch.empty(outline.shape, dtype=outline.dtype, device="cpu")
-    data = _bytes_of(tensor)
+    data = bytes_of(tensor).numpy().data
     file.seek(entry["offset"])
     filled = file.readinto(data) if len(data) else 0
     return tensor if filled == len(data) and zlib.crc32(data) == entry["crc32"] else None

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from evtrain.checkpoint import index, manifest
+from evtrain.checkpoint import index, manifest, stalls
 from evtrain.checkpoint.buffers import Buffers
 from evtrain.checkpoint.lock import Lock
 from evtrain.checkpoint.payload import Payload
@@ -24,7 +24,7 @@ from evtrain.errors import CheckpointError
 
 @functools.cache
 def _writers_channel(world: World) -> Channel:
-    """Writers run beside training, whose messages they must not get among."""
+    """A writer runs beside training, so its messages need a channel of their own."""
     return world.new_channel()
 
 
@@ -33,6 +33,7 @@ class Writer:
 
     def __init__(self, world: World) -> None:
         self._world = world
+        stalls.follow(world.timeout)
         self.sharing = Sharing()
         self.buffers = Buffers()
         # An event, since a thread whose `join` was interrupted may pass for finished.
@@ -45,7 +46,7 @@ class Writer:
         return self._done is not None
 
     def poll(self) -> None:
-        """Hear of a failed background write soon, and on all ranks at the same step."""
+        """Raise if the background write has failed, on all ranks at the same step."""
         if self._world.any(self._done is None or self._done.is_set()):
             self.wait()
 
@@ -135,7 +136,7 @@ class Writer:
         except Exception as error:
             failure = CheckpointError(
                 f"Rank {self._world.rank} could not write {folder}: {error}. Earlier checkpoints "
-                "are untouched. Make room, or choose another folder."
+                "are untouched. Check the storage, or choose another folder."
             )
             failure.__cause__ = error
             return None, failure

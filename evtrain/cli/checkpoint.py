@@ -17,8 +17,8 @@ from evtrain.export.target import Target
 @contextmanager
 def _opened(path: str) -> Iterator[Reader]:
     folder = runs.find(Folder(path))
-    with Reader(folder) as reader, manifest.reading(folder):
-        yield reader.index()
+    with manifest.reading(folder):
+        yield Reader(folder).index()
 
 
 def inspect(options: argparse.Namespace) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from evtrain.checkpoint.tensors import bytes_of
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The plain, dense tensors in nested containers. Reading a subclass might take other ranks."""
@@ -27,11 +29,7 @@ def has_nan(value: Any) -> bool:
 
 def checksum(tensor: Tensor) -> int:
     """The CRC-32 of a tensor's entries. Version counters would miss edits through `.data`."""
-    if not tensor.numel():
-        return 0
-    entries = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # A lone entry counts as contiguous at any stride, which a view as bytes would refuse.
-    return zlib.crc32(entries.as_strided((entries.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return zlib.crc32(bytes_of(tensor.cpu()).numpy().data)
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

@@ -230,8 +230,8 @@ class Checkpoint(Pack):
 
     def _changed_settings(self, folder: Folder) -> list[str]:
         """A job that is merely restarted must go on with its schedule, not begin it again."""
-        with Reader(folder) as reader, manifest.reading(folder):
-            stored = reader.document(0)["common"]["packs"].get(self.name, {})
+        with manifest.reading(folder):
+            stored = Reader(folder).document(0)["common"]["packs"].get(self.name, {})
         if "settings" not in stored:
             # Version 1 has a checksum, which another release of torch may change too.
             differs = self._keep_schedule and stored.get("schedule") != self._checksum

@@ -40,7 +40,7 @@ def test_a_missing_bucket_or_an_unknown_scheme_is_named(endpoint):
         Checkpoint("nosuch://run")
 
 
-@pytest.mark.parametrize("place", ["s3://bucket/replaced", None])
+@pytest.mark.parametrize("place", ["s3://bucket/replaced", "memory://replaced", None])
 def test_a_failed_write_leaves_the_good_file(place, endpoint, tmp_path):
     folder = Folder(place or tmp_path)
     with folder.replacing("file") as file:

@@ -1,15 +1,18 @@
 """Storage that fails for a while, and the run's folder over a long life."""
 
+import contextlib
 import errno
 import itertools
 import os
+import threading
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 
 import evtrain
 from evtrain import CheckpointError
-from evtrain.checkpoint import manifest, reader, storage
+from evtrain.checkpoint import manifest, reader, stalls, storage
 from evtrain.checkpoint.storage import Folder
 from evtrain_plugins import Checkpoint
 from tests.checkpoint.test_faults import flip, tensor_file
@@ -116,6 +119,36 @@ def test_a_disk_that_fails_for_a_moment_is_tried_again(tmp_path):
         job(tmp_path, 4)
     with mock.patch.object(reader, "read_tensor", failing(reader.read_tensor, errno.ESTALE)):
         assert job(tmp_path, 5)[1] == [4]
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(
+    ("owner", "call"), [("os", "fsync"), ("evtrain.checkpoint.reader", "read_tensor")]
+)
+def test_storage_that_stalls_ends_in_an_error_on_all_ranks(owner, call, world_size, tmp_path):
+    world, answer, run = evtrain.world(), threading.Event(), tmp_path / "run"
+    job(run, 2)
+    with mock.patch.object(world, "timeout", timedelta(seconds=1)):
+        trainer = quiet(Net(), packs=[Checkpoint(run, every=2)])
+    stall = mock.patch(f"{owner}.{call}", side_effect=lambda *arguments: answer.wait())
+    with (
+        stall if world.rank == world_size - 1 else contextlib.nullcontext(),
+        pytest.raises(CheckpointError, match="not answered"),
+    ):
+        trainer.fit(loader(), steps=4)
+    stalls.follow(world.timeout)
+    trainer.save(tmp_path / "rescued")
+    answer.set()
+    for thread in list(stalls._stalled):
+        thread.join()
+    world.barrier()
+    assert job(run, 4)[1] == [2, 3]
+
+
+def test_retries_end_within_the_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "WAITS", (0.001, 3600))
+    with pytest.raises(OSError, match="at each of 2 tries"):
+        Folder(tmp_path).write("file", mock.Mock(side_effect=OSError(errno.EIO, "Broken")))
 
 
 @pytest.mark.ranks(2)
