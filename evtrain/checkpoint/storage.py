@@ -71,7 +71,7 @@ class Folder:
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Run a short call, again after an error that may pass, within the time limit."""
-        return self._limited(self._retry, work)
+        return self._limited(lambda: self._retry(work))
 
     def listing(self) -> dict[str, int]:
         """The size of each entry by name. A missing folder has none."""

@@ -117,6 +117,8 @@ def main(run, notes, seed, count):
     trouble = Trouble(notes, faults(seed, count))
 
     class Log(JSONLogger):
+        background = True
+
         def write(self, row):
             if trouble.is_due("logger error"):
                 raise OSError(errno.ENOSPC, "No space left on device")

@@ -1,6 +1,7 @@
 """Logs that fail or stall. Training must not notice, and the log must end up whole."""
 
 import errno
+import itertools
 import os
 import random
 import resource
@@ -15,13 +16,25 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import numpy
 import pytest
+import torch
 
 from evtrain import ConfigError, per_rank, world
 from evtrain.errors import Terminated
 from evtrain_plugins import Checkpoint, CSVLogger, JSONLogger, Logger, MLflow
 from evtrain_plugins.loggers import delivery
-from tests.helpers import line_trainer, rows, run_python
+from evtrain_plugins.loggers.tasks import Packed
+from tests.helpers import (
+    Net,
+    assert_same,
+    line_trainer,
+    loader,
+    plain_loop,
+    quiet,
+    rows,
+    run_python,
+)
 from tests.plugins.test_loggers import DATA, LOSSES, curve, make, offline  # noqa: F401
 
 pytestmark = pytest.mark.cpu
@@ -56,6 +69,8 @@ def said(caplog, text):
 
 class Own(Logger):
     """A user's logger, whose `where` fails or stalls while `working` is not set."""
+
+    background = True
 
     def __init__(self, rows=None, where="write", stalls=False):
         super().__init__(every=1)
@@ -183,28 +198,103 @@ def test_a_stalled_log_does_not_outlast_the_other_ranks_timeout():
     with mock.patch.object(world(), "timeout", timedelta(seconds=0.4)):
         trainer = line_trainer(packs=[logger := Own(stalls=True)])
     logger.working.clear()
-    with mock.patch.object(delivery.Delivery, "finish") as finish:
-        trainer.fit(per_rank(DATA))
+    trainer.fit(per_rank(DATA))
     logger.working.set()
     logger.close()
-    assert finish.call_args_list == [mock.call(0.1, insist=True)] * (world().rank == 0)
+    assert world().rank or logger._delivery.patience == 0.1
 
 
-def test_the_queue_is_bounded(monkeypatch, caplog):
-    monkeypatch.setattr(delivery, "MOST_WAITING", 3)
-    trainer = line_trainer(packs=[logger := Own(stalls=True)])
-    logger.working.clear()
+class InTurns(Own):
+    """The same, without the promise to leave the global generators alone."""
+
+
+@pytest.mark.parametrize("kind", [Own, InTurns])
+@pytest.mark.parametrize("disk", ["works", "is full"])
+def test_a_long_queue_waits_on_disk_and_in_checkpoints(kind, disk, monkeypatch, tmp_path):
+    monkeypatch.setattr(delivery, "MOST_IN_MEMORY", 2)
+    monkeypatch.setattr(delivery, "ROWS_PER_PACK", 10)
+    if disk == "is full":
+        monkeypatch.setattr(os, "pwrite", mock.Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+    losses = [(step, 1.0 - step) for step in range(1, 61)]
+    trainer = line_trainer(packs=[first := kind()])
+    first.working.clear()
+    at(trainer, 25, lambda: trainer.save(tmp_path / "25"))
+    rollback = trainer.on("between_steps", lambda event: event.step == 40 and roll_back())
+    roll_back = lambda: (rollback.remove(), trainer.load(tmp_path / "25"))  # noqa: E731
+
+    def mend():
+        waiting = first._delivery.waiting()
+        assert len(waiting) < 30
+        assert any(isinstance(task, Packed) for task in waiting)
+        trainer.save(tmp_path / "55")
+        first.working.set()
+
+    at(trainer, 55, mend)
+    trainer.fit(DATA, steps=60)
+    trainer = line_trainer(packs=[second := kind()])
+    trainer.load(tmp_path / "55")
+    trainer.fit(DATA, steps=60)
+    assert first.losses() == second.losses() == losses
+
+
+def test_a_slow_log_gets_all_its_rows_before_the_process_ends(monkeypatch, impatient):
+    impatient()
+    monkeypatch.setattr(Own, "reach", lambda self, where: time.sleep(0.04))
+    line_trainer(packs=[logger := Own()]).fit(DATA)
+    logger._close_at_exit()
+    assert logger.losses() == LOSSES
+
+
+@pytest.mark.parametrize("trouble", [None, "fails", "stalls"])
+def test_a_logger_that_draws_random_numbers_leaves_training_alone(trouble, impatient, tmp_path):
+    calls = itertools.count()
+
+    class Drawing(JSONLogger):
+        def write(self, row):
+            call = next(calls)
+            time.sleep(0.4 if (trouble, call) == ("stalls", 2) else 0.002)
+            random.random(), numpy.random.rand(), torch.rand(3)
+            if trouble == "fails" and call in (2, 3):
+                raise ConnectionError
+            super().write(row)
+
+    def noisy(batches):
+        random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+        for x, y in batches:
+            time.sleep(0.004)
+            yield x + random.random() + numpy.random.rand() + torch.rand(5), y
+
+    impatient()
+    batches = list(loader())
+    (trainer := quiet(Net(), packs=[logger := Drawing(tmp_path, 1)])).fit(noisy(batches))
+    assert_same(trainer, plain_loop(Net(), list(noisy(batches))))
+    assert [row.step for row in logger.rows()] == list(range(1, 9))
+
+
+def test_a_stalled_logger_that_has_drawn_nothing_is_left_behind(impatient, caplog):
+    impatient()
+    trainer = line_trainer(packs=[logger := InTurns(stalls=True)])
+    at(trainer, 2, logger.working.clear)
     trainer.on("on_fit_end", lambda event: logger.working.set())
     trainer.fit(DATA)
-    assert (logger.losses(), said(caplog, "has 3 rows waiting, and loses")) == (LOSSES[:3], 1)
+    assert (logger.losses(), said(caplog, "has not answered")) == (LOSSES, 1)
 
 
-def test_a_slow_log_with_a_full_queue_loses_nothing(monkeypatch):
-    monkeypatch.setattr(delivery, "MOST_WAITING", 2)
-    monkeypatch.setattr(delivery, "MOMENT_SECONDS", 30)
-    monkeypatch.setattr(Own, "reach", lambda self, where: time.sleep(0.01))
-    line_trainer(packs=[logger := Own()]).fit(DATA)
-    assert logger.losses() == LOSSES
+def test_a_slow_logger_that_cannot_read_its_log_gets_no_row_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(delivery, "MOMENT_SECONDS", 0.005)
+    steps = []
+
+    class Printer(Logger):
+        def open(self, step, rewind):
+            return []
+
+        def write(self, row):
+            time.sleep(0.03)
+            steps.append(row.step)
+
+    for limit in (3, 5):
+        line_trainer(packs=[Printer(every=1), Checkpoint(tmp_path)]).fit(DATA, steps=limit)
+    assert steps == [1, 2, 3, 4, 5]
 
 
 @contextmanager

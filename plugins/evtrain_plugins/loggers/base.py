@@ -1,12 +1,11 @@
 """What all loggers share: when a row is due, what is in it, and how a log is taken up again."""
 
 import atexit
-import json
 import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
@@ -14,8 +13,19 @@ from evtrain.errors import printable, require_count
 from evtrain.events import EvalEvent, Event, MetricsEvent, StepEvent, UpdateEvent
 from evtrain.toolkit import random_state_kept
 from evtrain_plugins.loggers import delivery
-from evtrain_plugins.loggers.delivery import Adopt, Delivery, Open, Release, Row, Sync, Write
+from evtrain_plugins.loggers.delivery import Delivery
 from evtrain_plugins.loggers.log import Log
+from evtrain_plugins.loggers.tasks import (
+    Adopt,
+    Open,
+    Packed,
+    Release,
+    Row,
+    Sync,
+    Task,
+    Write,
+    outstanding,
+)
 from evtrain_plugins.loggers.vitals import Vitals
 
 logger = logging.getLogger("evtrain")
@@ -29,9 +39,13 @@ class Logger(Log, Pack):
 
     A subclass defines `open` and `write`, which run in a thread of its own. What it puts in `place`
     is kept in checkpoints, and is there again when a resumed run calls `open`.
+
+    Training waits for those calls, so that their random draws cannot change it. A class that draws
+    from no global generator may set `background = True`, which its subclasses do not inherit.
     """
 
-    # Whether a row is awaited where no end of a fit will follow, so that it can be read at once.
+    background = False
+    # Whether a row that is logged outside a fit is waited for, so that it can be read at once.
     _is_local = False
 
     def __init__(self, every: int = EVERY) -> None:
@@ -41,20 +55,20 @@ class Logger(Log, Pack):
         self._is_open = self._has_opened = self._must_rewind = self._in_fit = False
         self._loaded_step: int | None = None
         # A checkpoint's backlog, until training goes on.
-        self._restored: list[Open | Write] = []
+        self._restored: list[Task] = []
         self.__token = secrets.token_hex(8)
         self._ending: Any = None
-        self._patience = delivery.PATIENCE_SECONDS
 
     @cached_property
     def _delivery(self) -> Delivery:
         # Made late, since a logger may be copied to another process before its first use.
-        return Delivery(repr(self), self._carry_out, self.rows_per_call)
+        background = vars(type(self)).get("background", False)
+        return Delivery(repr(self), self._carry_out, self.rows_per_call, background)
 
     def close(self, failed: bool = False) -> None:
         """Finish the log, as the end of a fit or of the process does. A later row reopens it."""
         self.__release(failed)
-        self._delivery.finish(self._patience, insist=True)
+        self._delivery.finish(at_exit=False)
         if not self._delivery.waiting():
             atexit.unregister(self._close_at_exit)
 
@@ -66,32 +80,27 @@ class Logger(Log, Pack):
         return trainer.world.rank == 0
 
     def setup(self, trainer: Trainer) -> None:
-        self._vitals = Vitals(trainer)
+        self._vitals, self._delivery.device = Vitals(trainer), trainer.device
         if trainer.world.size > 1:
             # The other ranks wait for as long as this one does, and for each of its loggers.
             share = 2 * max(sum(isinstance(pack, Logger) for pack in trainer.packs), 2)
-            self._patience = min(self._patience, trainer.world.timeout.total_seconds() / share)
+            seconds = trainer.world.timeout.total_seconds() / share
+            self._delivery.patience = min(delivery.PATIENCE_SECONDS, seconds)
 
     def handlers(self) -> Iterator[tuple[Any, Any]]:
         yield from super().handlers()
         yield self.record, ("on", "on_metrics", {"every": self.every})
 
     def state_dict(self) -> dict[str, Any]:
-        # In this order, so that a row which the thread moves on meanwhile is not missed.
-        waiting = self._delivery.waiting()
-        tasks = dict.fromkeys([*self._unsynced, *waiting, *self._restored])
+        with self._delivery.changed:  # or a row that the thread moves on meanwhile could be missed
+            waiting = self._delivery.waiting()
+            tasks = dict.fromkeys([*self._unsynced, *waiting, *self._restored])
         place = next((t.place for t in reversed(waiting) if isinstance(t, Adopt)), self.place)
         state = {**place, _FLOPS: self._vitals.flops.per_entry}
-        rewind_to, writes = None, list[Write]()
-        for task in tasks:
-            if isinstance(task, Write):
-                writes.append(task)
-            elif isinstance(task, Open) and task.rewind and task.step is not None:
-                rewind_to = task.step if rewind_to is None else min(rewind_to, task.step)
-                writes = [write for write in writes if write.row.step <= task.step]
-        if writes or rewind_to is not None:
-            rows = [(write.metrics, *write.row) for write in writes]
-            state[_BACKLOG] = json.dumps({"by": self.__token, "rewind_to": rewind_to, "rows": rows})
+        rewind_to, packs = outstanding(tasks)
+        if packs or rewind_to is not None:
+            rows = [(packed.count, packed.first_step, packed.read()) for packed in packs]
+            state[_BACKLOG] = {"by": self.__token, "rewind_to": rewind_to, "rows": rows}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -99,10 +108,12 @@ class Logger(Log, Pack):
         self._vitals.flops.per_entry = dict(state.get(_FLOPS, {}))
         if place := {key: value for key, value in state.items() if key not in (_FLOPS, _BACKLOG)}:
             self._delivery.wait(self._delivery.put(Adopt(place)), delivery.MOMENT_SECONDS)
-        backlog = json.loads(state.get(_BACKLOG, "null"))
+        backlog = state.get(_BACKLOG)
         # After a rollback, this logger's own rows are on their way already.
         if backlog and backlog["by"] != self.__token:
-            self._restored = [Write(Row(*row), metrics) for metrics, *row in backlog["rows"]]
+            self._restored = [
+                Packed(*numbers, partial(bytes, data)) for *numbers, data in backlog["rows"]
+            ]
             if backlog["rewind_to"] is not None:
                 self._restored.insert(0, Open(backlog["rewind_to"], rewind=True))
         elif not backlog:
@@ -158,11 +169,11 @@ class Logger(Log, Pack):
         values = metrics | {k: v for k, v in self._labelled(vitals).items() if k not in metrics}
         row = Row(event.step, event.epoch, time.time(), values)
         write = self._delivery.put(Write(row, len(metrics)))
-        if self._is_local and not self._in_fit:
+        if not self._delivery.background or (self._is_local and not self._in_fit):
             self._delivery.wait(write, delivery.MOMENT_SECONDS)
 
     @on("on_save")
-    def keep_pace_with_checkpoint(self, event: Event) -> None:
+    def sync_before_save(self, event: Event) -> None:
         if self._is_open and not self._delivery.is_behind(delivery.MOMENT_SECONDS):
             self._delivery.wait(self._delivery.put(Sync()), delivery.MOMENT_SECONDS)
 
@@ -181,13 +192,13 @@ class Logger(Log, Pack):
     def _labelled(self, values: dict[str, float]) -> dict[str, float]:
         return {self.label(f"metric/{k}" if k in AXES else k): v for k, v in values.items()}
 
-    def __release(self, failed: bool = False) -> delivery.Task | None:
+    def __release(self, failed: bool = False) -> Task | None:
         was_open, self._is_open = self._is_open, False
         return self._delivery.put(Release(failed)) if was_open else None
 
     def _close_at_exit(self) -> None:
         self.__release()
-        self._delivery.finish(self._patience, insist=False)
+        self._delivery.finish(at_exit=True)
 
     def _ensure_open(self, training: bool) -> None:
         rewind = self._must_rewind and training
@@ -195,15 +206,15 @@ class Logger(Log, Pack):
             return
         self.__release()
         restored = self._restored if rewind else []
-        writes = [task for task in restored if isinstance(task, Write)]
+        rows = [task for task in restored if isinstance(task, Packed)]
         # The run that saved may not have got as far as undoing the rows of the one before it.
         step = next((task.step for task in restored if isinstance(task, Open)), self._loaded_step)
-        first = min((write.row.step for write in writes), default=None)
+        first = min((packed.first_step for packed in rows), default=None)
         task = Open(step if self._must_rewind else None, rewind, first)
         task.may_fail = not self._has_opened
         # Clients draw random numbers as they start, which must not change the training.
         with random_state_kept():
-            self._delivery.wait(self._delivery.put(task), self._patience)
+            self._delivery.wait(self._delivery.put(task), self._delivery.patience)
         if isinstance(error := task.error, OSError):
             raise ConfigError(f"{self!r} cannot write: {error}. Choose another place.") from error
         if error is not None:
@@ -211,8 +222,8 @@ class Logger(Log, Pack):
         self._is_open = self._has_opened = True
         if rewind:
             self._must_rewind, self._restored = False, []
-        for write in writes:
-            self._delivery.put(write)
+        for packed in rows:
+            self._delivery.put(packed)
         # Again each time, so that it runs before the handlers that a client has just registered.
         atexit.unregister(self._close_at_exit)
         atexit.register(self._close_at_exit)

@@ -1,19 +1,23 @@
 """The thread that makes a logger's calls, in order, and tries each again until it succeeds."""
 
 import errno
-import itertools
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice, takewhile
+
+import torch
 
 from evtrain.errors import printable
+from evtrain.toolkit import moved_generators, random_state_kept
+from evtrain_plugins.loggers.tasks import Adopt, Overflow, Packed, Release, Sync, Task, Write
 
 logger = logging.getLogger("evtrain")
-MOST_WAITING = 10_000
+# Rows beyond the first number wait in a temporary file, packed by the second number.
+MOST_IN_MEMORY, ROWS_PER_PACK = 10_000, 1000
 # The longest that anything waits for a logger. A call that takes longer has stalled.
 PATIENCE_SECONDS = 30.0
 # What a log that works is given to take a row, before the trainer goes on without it.
@@ -24,73 +28,32 @@ _QUIET_SECONDS = 600
 _PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE}
 
 
-class Row(NamedTuple):
-    """Values by name, after `step` windows and `epoch` epochs. `time` is Unix time."""
-
-    step: int
-    epoch: int
-    time: float
-    values: dict[str, float]
-
-    def flat(self) -> dict[str, float]:
-        """The axes and the values in one mapping."""
-        return {"step": self.step, "epoch": self.epoch, "time": self.time, **self.values}
-
-
-@dataclass(eq=False)
-class Task:
-    """Something to be done to a log."""
-
-    done: bool = field(default=False, init=False)
-    # While the trainer waits for it, an error that will not pass ends the task, and is kept here.
-    may_fail: bool = field(default=False, init=False)
-    error: BaseException | None = field(default=None, init=False)
-
-
-@dataclass(eq=False)
-class Open(Task):
-    step: int | None
-    rewind: bool
-    # The first step of the rows that came in a checkpoint, which the log may have got since.
-    unsure_from: int | None = None
-
-
-@dataclass(eq=False)
-class Write(Task):
-    row: Row
-    # How many of its values are metrics. The rest, such as speeds, differ when a step is repeated.
-    metrics: int
-
-
-@dataclass(eq=False)
-class Adopt(Task):
-    place: dict[str, Any]
-
-
-@dataclass(eq=False)
-class Release(Task):
-    failed: bool
-
-
-class Sync(Task):
-    pass
-
-
 class Delivery:
-    """A queue of tasks. `do` gets one at a time, or up to `most_rows` writes together."""
+    """A queue of tasks. `do` gets one at a time, or up to `most_rows` writes together.
 
-    def __init__(self, name: str, do: Callable[[list[Task]], None], most_rows: int) -> None:
+    Threads share the global random generators. So unless it runs in the `background`, the thread
+    takes turns with training: it begins calls only while the trainer is in `wait` or `finish`,
+    which put the generators back afterwards.
+    """
+
+    def __init__(
+        self, name: str, do: Callable[[list[Task]], None], most_rows: int, background: bool
+    ) -> None:
         self._name, self._do, self._most_rows = name, do, most_rows
-        self._changed = threading.Condition()
+        self.background = self._may_call = background
+        self.patience = PATIENCE_SECONDS
+        self.device: torch.device | None = None
+        self.changed = threading.Condition()
         self._tasks: deque[Task] = deque()
-        self._running = self._failing = self._reported = self._dropping = False
+        self._overflow: Overflow | None = None
+        self._running = self._failing = self._reported = self._draws = False
         self._last_unfinished: Task | None = None
         self._call_began: float | None = None
         self._next_try = self._quiet_until = 0.0
 
     def waiting(self) -> list[Task]:
         """The tasks that are not done, with those under way."""
-        with self._changed:
+        with self.changed:
             return list(self._tasks)
 
     def is_behind(self, seconds: float) -> bool:
@@ -99,16 +62,18 @@ class Delivery:
         return self._failing or (began is not None and time.monotonic() - began >= seconds)
 
     def put(self, task: Task) -> Task:
-        with self._changed:
-            if self.is_behind(PATIENCE_SECONDS):
-                self._report(f"has not answered for {PATIENCE_SECONDS:.0f} s")
-            if isinstance(task, Write) and not self._has_room():
-                if not self._dropping:
-                    self._say(f"has {MOST_WAITING:,} rows waiting, and loses those that follow.")
-                self._dropping = task.done = True
+        """Add a task to the end of the queue, and return it."""
+        with self.changed:
+            if self.is_behind(self.patience):
+                self._report(f"has not answered for {self.patience:.0f} s")
+            is_long = len(self._tasks) >= MOST_IN_MEMORY
+            if is_long and isinstance(task, Sync):  # it would come too late, and split the packs
+                task.done = True
                 return task
             self._tasks.append(task)
-            self._changed.notify_all()
+            if is_long or isinstance(task, Packed):
+                self._move_to_disk()
+            self.changed.notify_all()
             if not self._running:
                 self._running = True
                 # A daemon, so that a call that never returns cannot keep the process alive.
@@ -116,36 +81,67 @@ class Delivery:
         return task
 
     def wait(self, task: Task, seconds: float) -> None:
-        """Until the task is done or the log is behind, and for that long at most."""
-        with self._changed:
+        """Wait until the task is done or the log is behind, and for that long at most."""
+        with self.changed:
             try:
-                self._changed.wait_for(lambda: task.done or self.is_behind(seconds), seconds)
+                with self._turn():
+                    self.changed.wait_for(lambda: task.done or self.is_behind(seconds), seconds)
             finally:
                 task.may_fail = False
 
-    def finish(self, seconds: float, insist: bool) -> None:
-        """Try at once to do all that is left. Unless told to `insist`, give up at a failure."""
-        with self._changed:
+    def finish(self, at_exit: bool) -> None:
+        """Try at once to do all that is left. At exit, wait for as long as the log works."""
+        with self.changed, self._turn():
             self._next_try, self._failing = 0.0, False
-            self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: not self._tasks or (not insist and self.is_behind(seconds)), seconds
-            )
+            self.changed.notify_all()
+            if not at_exit:
+                self.changed.wait_for(lambda: not self._tasks, self.patience)
+            while at_exit and self._tasks and not self.is_behind(self.patience):
+                self.changed.wait(MOMENT_SECONDS)
         if (tasks := self.waiting()) and tasks[-1] is not self._last_unfinished:
             self._last_unfinished = tasks[-1]
-            rows = sum(isinstance(task, Write) for task in tasks)
+            rows = sum(t.count if isinstance(t, Packed) else isinstance(t, Write) for t in tasks)
             self._say(
                 f"has not finished, and has {rows:,} rows waiting. It tries until the process "
                 "ends. A run that resumes from a checkpoint sends the rows that were waiting then."
             )
 
-    def _has_room(self) -> bool:
-        """A log that works, but more slowly than the steps come, sets their pace."""
-        self._changed.wait_for(
-            lambda: len(self._tasks) < MOST_WAITING or self.is_behind(MOMENT_SECONDS),
-            MOMENT_SECONDS,
-        )
-        return len(self._tasks) < MOST_WAITING
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self.background:
+            yield
+            return
+        with random_state_kept(self.device):
+            moved = moved_generators(torch.device("meta"), {})
+            self._failing &= time.monotonic() < self._next_try
+            self._may_call = True
+            self.changed.notify_all()
+            try:
+                yield
+            finally:
+                self._may_call = False
+            if (began := self._call_began) is not None:
+                left = began + self.patience - time.monotonic()
+                self.changed.wait_for(lambda: self._call_began is None, left)
+            self._draws = self._draws or bool(moved())
+            if self._draws and self._call_began is not None:
+                self._say("has stalled. Training waits for it, since it draws random numbers.")
+                self.changed.wait_for(lambda: self._call_began is None)
+
+    def _move_to_disk(self) -> None:
+        tasks = self._tasks
+        if len(tasks) >= MOST_IN_MEMORY + ROWS_PER_PACK:
+            newest = _leading_writes(reversed(tasks), ROWS_PER_PACK)
+            if len(newest) == ROWS_PER_PACK:
+                packed = Packed.of(newest[::-1])
+                for _ in newest:
+                    tasks.pop()
+                tasks.append(packed)
+                self._report(f"is over {MOST_IN_MEMORY:,} rows behind")
+        if isinstance(last := tasks[-1], Packed):
+            with suppress(OSError):  # the rows then stay in memory
+                self._overflow = self._overflow or Overflow()
+                self._overflow.take(last)
 
     def _serve(self) -> None:
         """One thread lasts from `open` to `release`, since a connection may belong to it."""
@@ -153,50 +149,69 @@ class Delivery:
         while True:
             tasks, error = self._take(), None
             try:
-                self._do(tasks)
+                self._carry_out(tasks)
             except BaseException as raised:
                 error = raised
-            with self._changed:
+            with self.changed:
                 self._call_began = None
-                self._changed.notify_all()
-                first = tasks[0]
-                if error is not None and first.may_fail and not _will_pass(error):
-                    first.error = error
-                elif error is not None:
-                    self._report(f"failed with {error!r}")
-                    # A log that cannot be closed must not keep the next fit from opening it.
-                    if not isinstance(first, Release) or len(self._tasks) == 1:
-                        self._failing, self._next_try = True, time.monotonic() + pause
-                        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-                        continue
+                self.changed.notify_all()
+                if error is not None and self._must_repeat(tasks[0], error):
+                    self._failing, self._next_try = True, time.monotonic() + pause
+                    pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+                    continue
                 self._failing, pause = False, FIRST_PAUSE_SECONDS
-                for _ in tasks:
-                    self._tasks.popleft().done = True
+                for task in tasks:
+                    task.done = True
+                    if not isinstance(task, Packed):  # its writes have taken its place
+                        self._tasks.popleft()
                 if self._tasks:
                     continue
                 if self._reported:
                     self._say("has caught up.")
-                self._reported = self._dropping = False
-                if isinstance(first, Release | Adopt) or first.error is not None:
+                self._reported, self._overflow = False, None
+                if isinstance(tasks[0], Release | Adopt) or tasks[0].error is not None:
                     self._running = False
                     return
 
     def _take(self) -> list[Task]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._tasks)
-            while (seconds := self._next_try - time.monotonic()) > 0:
-                self._changed.wait(seconds)
+        with self.changed:
+            while True:
+                self.changed.wait_for(lambda: self._tasks and self._may_call)
+                if (seconds := self._next_try - time.monotonic()) <= 0:
+                    break
+                self.changed.wait(seconds)
             self._call_began = time.monotonic()
-            writes = itertools.takewhile(lambda task: isinstance(task, Write), self._tasks)
-            return list(itertools.islice(writes, self._most_rows)) or [self._tasks[0]]
+            return [*_leading_writes(iter(self._tasks), self._most_rows)] or [self._tasks[0]]
+
+    def _carry_out(self, tasks: list[Task]) -> None:
+        if not isinstance(tasks[0], Packed):
+            self._do(tasks)
+            return
+        writes = tasks[0].writes()
+        with self.changed:
+            self._tasks.popleft()
+            self._tasks.extendleft(reversed(writes))
+
+    def _must_repeat(self, task: Task, error: BaseException) -> bool:
+        if task.may_fail and not _will_pass(error):
+            task.error = error
+            return False
+        self._report(f"failed with {error!r}")
+        # A log that cannot be closed must not keep the next fit from opening it.
+        return not isinstance(task, Release) or len(self._tasks) == 1
 
     def _report(self, trouble: str) -> None:
         if not self._reported and time.monotonic() >= self._quiet_until:
             self._reported, self._quiet_until = True, time.monotonic() + _QUIET_SECONDS
-            self._say(f"{trouble}. Training goes on, and the rows are kept until it works again.")
+            self._say(f"{trouble}. Training goes on, and the rows are kept until it takes them.")
 
     def _say(self, message: str) -> None:
         logger.warning("%s", printable(f"{self._name} {message}"))
+
+
+def _leading_writes(tasks: Iterator[Task], most: int) -> list[Write]:
+    leading = islice(takewhile(lambda task: isinstance(task, Write), tasks), most)
+    return [task for task in leading if isinstance(task, Write)]
 
 
 def _will_pass(error: BaseException) -> bool:

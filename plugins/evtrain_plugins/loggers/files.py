@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from evtrain import ConfigError
 from evtrain.errors import printable
 from evtrain_plugins.loggers.base import AXES, EVERY, Logger
-from evtrain_plugins.loggers.delivery import Row
+from evtrain_plugins.loggers.tasks import Row
 
 # What reading raises for a line that something else has written.
 _NO_ROW = (ValueError, KeyError, TypeError, AttributeError, csv.Error)
@@ -162,7 +162,7 @@ class FileLogger(Logger):
 class JSONLogger(FileLogger):
     """Log to a JSON Lines file, or to metrics.jsonl in a folder, a row `every` steps."""
 
-    suffix = ".jsonl"
+    suffix, background = ".jsonl", True
 
     def parse(self, lines: Iterator[str]) -> Iterator[dict[str, Any]]:
         return map(json.loads, lines)
@@ -177,7 +177,7 @@ class CSVLogger(FileLogger):
     A new name adds a column. One that a spreadsheet might compute gets a `'` in front.
     """
 
-    suffix = ".csv"
+    suffix, background = ".csv", True
 
     def label(self, name: str) -> str:
         text = printable(name)

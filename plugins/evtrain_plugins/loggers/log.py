@@ -10,7 +10,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from evtrain_plugins.loggers.delivery import Adopt, Open, Release, Row, Task, Write
+from evtrain_plugins.loggers.tasks import Adopt, Open, Release, Row, Task, Write
 
 _MOST_UNSYNCED = 1000
 

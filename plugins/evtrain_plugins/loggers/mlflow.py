@@ -9,8 +9,8 @@ from typing import Any
 from evtrain import ConfigError
 from evtrain.errors import require_extra
 from evtrain_plugins.loggers.base import EVERY, Logger
-from evtrain_plugins.loggers.delivery import Row
 from evtrain_plugins.loggers.log import keep_off_global_random
+from evtrain_plugins.loggers.tasks import Row
 
 _LONGEST_NAME = 250
 
@@ -26,7 +26,7 @@ class MLflow(Logger):
     """
 
     clients = (*Logger.clients, "mlflow")
-    rows_per_call = 50
+    rows_per_call, background = 50, True
 
     def __init__(
         self,

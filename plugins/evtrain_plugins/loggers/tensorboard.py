@@ -9,8 +9,8 @@ from typing import Any
 
 from evtrain.errors import printable, require_extra
 from evtrain_plugins.loggers.base import EVERY, Logger
-from evtrain_plugins.loggers.delivery import Row
 from evtrain_plugins.loggers.files import local_path
+from evtrain_plugins.loggers.tasks import Row
 
 
 class TensorBoard(Logger):
@@ -19,7 +19,7 @@ class TensorBoard(Logger):
     A fresh run that finds an earlier one's events takes a subfolder, and so a curve of its own.
     """
 
-    _is_local = True
+    background = _is_local = True
 
     def __init__(self, dir: str | os.PathLike[str], every: int = EVERY) -> None:
         super().__init__(every)

@@ -34,7 +34,7 @@ class Vitals:
         self._rates: dict[str | None, dict[int, list[Any]]] = {}
 
     def leave_out(self, seconds: float) -> None:
-        """Time that was not spent on training."""
+        """Leave time that was not spent on training out of the speeds."""
         self._began += seconds
 
     def note_rates(self, event: UpdateEvent) -> None:
@@ -45,7 +45,7 @@ class Vitals:
         ]
 
     def keep_rates(self, phase: str | None) -> None:
-        """That update was applied."""
+        """Keep the noted rates, since their update was applied."""
         self._rates[phase] = self._queued.pop(phase, {})
 
     def take(self) -> dict[str, float]:

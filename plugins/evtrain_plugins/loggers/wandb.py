@@ -10,8 +10,8 @@ from typing import Any
 from evtrain import ConfigError
 from evtrain.errors import require_extra
 from evtrain_plugins.loggers.base import EVERY
-from evtrain_plugins.loggers.delivery import Row
 from evtrain_plugins.loggers.files import JSONLogger, local_path
+from evtrain_plugins.loggers.tasks import Row
 
 _OURS = ("id", "resume", "resume_from", "fork_from", "reinit")
 
@@ -23,6 +23,8 @@ class WandB(JSONLogger):
     that W&B cannot take back, or may have lost some: a new run in the same group then gets the
     history up to the checkpoint, from a copy that is kept under `dir`.
     """
+
+    background = True
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class WandB(JSONLogger):
         return f"WandB({self._project!r})"
 
     def say(self, message: str) -> None:
-        """The copy's name is of no concern to the user."""
+        """Say nothing, since the name of the local copy is of no concern to the user."""
 
     def open(self, step: int | None, rewind: bool) -> Iterable[Row]:
         import wandb
@@ -102,5 +104,5 @@ class WandB(JSONLogger):
 
     @property
     def _receipt(self) -> Path:
-        """It names the run that has every row of the copy."""
+        """A file with the id of the run that has every row of the copy."""
         return self.path.with_suffix(".finished")
