@@ -146,7 +146,7 @@ class Writer:
         return (self._channel and self._channel.gather(report)) or [report]
 
     def _on_rank_zero(self, folder: Folder, work: Callable[[], Any]) -> Any:
-        """Its result, or its failure, on every rank."""
+        """Run `work` on rank 0, and return its result or raise its failure on every rank."""
         result, failure = self._attempt(folder, work) if self._world.rank == 0 else (None, None)
         verdict = [result, failure and str(failure)]
         if self._channel is not None:

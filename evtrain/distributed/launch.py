@@ -68,7 +68,7 @@ def launch(fn: Callable[[], T], processes: int) -> list[T]:
 
 
 def _serve(name: str) -> None:
-    """A rank's whole life."""
+    """What each rank runs: call the function, and store its result or its error."""
     folder, rank = Path(name), os.environ["RANK"]
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
@@ -101,7 +101,7 @@ def _fetch(path: Path) -> Any:
 
 
 def _first_error(folder: Path, failure: Any) -> BaseException:
-    """The others' errors are mostly their complaints that this rank is gone."""
+    """The error of the rank that failed first. The others mostly say that it is gone."""
     for rank, process in failure.failures.items():
         was_killed = process.exitcode < 0 and process.exitcode != -signal.SIGTERM
         if was_killed and not (folder / f"traceback-{rank}").exists():
@@ -136,7 +136,7 @@ def _loopback_store() -> Iterator[int]:
 
 @contextmanager
 def _signal_handlers_kept() -> Iterator[None]:
-    """The launcher leaves its own behind, and has an error of its own for Ctrl-C."""
+    """Put back the signal handlers that the launcher replaces, and raise Ctrl-C as usual."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

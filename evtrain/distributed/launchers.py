@@ -122,7 +122,7 @@ def _slurm_job() -> int:
 
 
 def _in_terminal() -> bool:
-    """Typed into `srun -n4 --pty bash`, whose other tasks are not running this program."""
+    """Whether this was typed into `srun -n4 --pty bash`, whose other tasks do not run it."""
     if "SLURM_PTY_PORT" in os.environ and os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
         # The tasks of an srun that is typed there inherit the variable, but have no terminal.
         with suppress(OSError), open(os.ctermid(), "rb", buffering=0):  # noqa: PTH123

@@ -16,6 +16,7 @@ from evtrain.errors import ConfigError
 
 
 def start_process_group(rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    """Start torch's default process group, with gloo for the CPU and NCCL for GPUs."""
     if size == 1:
         store: Any = dist.HashStore()  # type: ignore[attr-defined]
     elif missing := {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys():

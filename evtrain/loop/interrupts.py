@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 
 from evtrain.distributed.channel import Channel
@@ -33,12 +33,16 @@ class Interrupts:
         self.holding = False
         self._world, self._held = world, False
         self._process = os.getpid()
+        # A wait for data that is to be broken off, and how many SIGTERMs were sent for that.
         self._stalled: FrameType | None = None
+        self._own_signals = 0
+        self._first_signal: float | None = None
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        """Handlers that the user has installed are left alone."""
+        """Catch both signals inside, unless the user has installed a handler for one."""
         self.stop_requested = self.terminated = self._held = False
+        self._own_signals, self._first_signal = 0, None
         self._process, self._key = os.getpid(), f"evtrain/terminated/{self._world.exchanges}"
         wanted = {
             signal.SIGINT: (signal.default_int_handler, self._on_interrupt),
@@ -50,7 +54,7 @@ class Interrupts:
                 if signal.getsignal(number) == default:
                     replaced[number] = signal.signal(number, handler)
         try:
-            with self._listener() if signal.SIGTERM in replaced else ExitStack():
+            with self._listener() if signal.SIGTERM in replaced else nullcontext():
                 yield
         finally:
             self._stalled = None
@@ -59,13 +63,14 @@ class Interrupts:
                     signal.signal(number, previous)
 
     def release(self) -> None:
+        """End the `holding`, and raise a Ctrl-C that came during it."""
         self.holding = False
         if self._held:
             self._held = False
             raise KeyboardInterrupt
 
     def any_rank_terminated(self) -> bool:
-        """Whether this rank or another has got SIGTERM. It takes no other rank to ask."""
+        """Whether this rank or another has got SIGTERM. It runs no collective."""
         return self.terminated or (self._world.size > 1 and self._world.store.check([self._key]))
 
     def _on_interrupt(self, number: int, frame: object) -> None:
@@ -75,9 +80,8 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _on_terminate(self, number: int, frame: FrameType | None) -> None:
-        if (
-            os.getpid() != self._process
-        ):  # a forked child inherited the handler, and should just end
+        # A forked child has inherited the handler, and should just end.
+        if os.getpid() != self._process:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self.terminated = True
@@ -109,8 +113,6 @@ class Interrupts:
 
     def _listen(self, pipe: int, passed_on: int) -> None:
         fetch: FrameType | None = None
-        first, nudges = None, 0
-        main = threading.main_thread().ident or 0
         while True:
             numbers = os.read(pipe, 1) if select.select([pipe], [], [], STALL_SECONDS)[0] else b""
             if numbers == b"\0":
@@ -120,25 +122,32 @@ class Interrupts:
                     os.write(passed_on, numbers)
             with suppress(RuntimeError):  # the store may have gone with another rank
                 if not numbers:
-                    before, fetch = fetch, _fetch_in(sys._current_frames()[main])
-                    if fetch is not None and fetch is before and self.any_rank_terminated():
-                        self._stalled, nudges = fetch, nudges + 1
-                        signal.pthread_kill(main, signal.SIGTERM)
-                    del before
-                elif (
-                    numbers[0] != signal.SIGTERM
-                    or signal.getsignal(signal.SIGTERM) != self._on_terminate
-                ):
-                    continue
-                elif nudges:
-                    nudges -= 1
-                elif first is None:
-                    first = time.monotonic()
-                    if self._world.size > 1:
-                        self._world.store.set(self._key, "")
-                elif time.monotonic() - first >= REPEAT_SECONDS:
-                    os.write(2, b"evtrain: a second SIGTERM has ended the process.\n")
-                    os._exit(143)
+                    fetch = self._break_off_if_still_in(fetch)
+                elif numbers[0] == signal.SIGTERM:
+                    self._hear_sigterm()
+
+    def _break_off_if_still_in(self, before: FrameType | None) -> FrameType | None:
+        """Returns the wait for data that the main thread is in now, if any."""
+        main = threading.main_thread().ident or 0
+        fetch = _fetch_in(sys._current_frames()[main])
+        if fetch is not None and fetch is before and self.any_rank_terminated():
+            self._stalled = fetch
+            self._own_signals += 1
+            signal.pthread_kill(main, signal.SIGTERM)
+        return fetch
+
+    def _hear_sigterm(self) -> None:
+        if signal.getsignal(signal.SIGTERM) != self._on_terminate:
+            return
+        if self._own_signals:
+            self._own_signals -= 1
+        elif self._first_signal is None:
+            self._first_signal = time.monotonic()
+            if self._world.size > 1:
+                self._world.store.set(self._key, "")
+        elif time.monotonic() - self._first_signal >= REPEAT_SECONDS:
+            os.write(2, b"evtrain: a second SIGTERM has ended the process.\n")
+            os._exit(143)
 
 
 def _fetch_in(frame: FrameType | None) -> FrameType | None:

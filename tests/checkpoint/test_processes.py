@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -49,9 +50,9 @@ def save_twice_and_die(folder, fatal_call):
             if calls == fatal_call.value:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer.on("on_save", lambda event: sys.setprofile(count))
+    trainer.on("on_save", lambda event: (sys.setprofile(count), threading.setprofile(count)))
     trainer.fit(data, steps=4)
-    sys.setprofile(None)
+    sys.setprofile(None), threading.setprofile(None)
     fatal_call.value = calls
 
 
@@ -68,7 +69,7 @@ def kill_at_many_points(tmp_path, count):
     calls = attempt(tmp_path / "whole", 0)
     whole, data = job.build()
     whole.fit(data, steps=6)
-    # Most calls write one tensor each. The commit and the pruning are the last twenty or so.
+    # The commit and the pruning are the last twenty or so.
     late = range(calls, calls - 24, -max(1, 48 // count))
     early = range(1, calls - 24, (calls - 25) // (count - len(late)))
     for call in [*early, *late]:

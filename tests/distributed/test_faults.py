@@ -1,11 +1,10 @@
-"""Whole jobs under torchrun, in which one rank fails, stops or hangs."""
+"""Whole jobs, in which one rank fails, stops or hangs."""
 
-import sys
 import textwrap
 
 import pytest
 
-from tests.helpers import run_python
+from tests.distributed.forked import run_forked
 
 pytestmark = pytest.mark.cpu
 
@@ -18,10 +17,7 @@ from tests.helpers import *
 
 
 def job(tmp_path, script, ranks=2):
-    (path := tmp_path / "job.py").write_text(START + textwrap.dedent(script))
-    return run_python(
-        path, ranks=ranks, check=False, env={"PYTHONPATH": ":".join([".", *sys.path])}
-    )
+    return run_forked(tmp_path, START + textwrap.dedent(script), ranks)
 
 
 def test_an_error_on_one_rank_is_shown_and_ends_the_job_despite_a_finally(tmp_path):
@@ -35,7 +31,7 @@ def test_an_error_on_one_rank_is_shown_and_ends_the_job_despite_a_finally(tmp_pa
             print("in finally", file=sys.stderr, flush=True)
             trainer.save(sys.argv[0] + ".checkpoint")
     """
-    errors = job(tmp_path, script).stderr
+    errors = job(tmp_path, script).output
     assert "Rank 1 has failed at" in errors.partition("in finally")[0]
     assert "job.py:9: ZeroDivisionError" in errors.partition("in finally")[0]
     assert "save() needs all ranks, and the others are still at the work" in errors
@@ -69,7 +65,7 @@ def test_the_users_timeout_ends_each_wait_and_the_missing_rank_is_named(
     start, backend, halt, verdict, tmp_path
 ):
     script = f"""
-        TIME = datetime.timedelta(seconds=9)
+        TIME = datetime.timedelta(seconds=4)
         {start}
         trainer = quiet(Net(), packs=["{backend}"])
         pids = trainer.world.all_gather(os.getpid())
@@ -79,17 +75,18 @@ def test_the_users_timeout_ends_each_wait_and_the_missing_rank_is_named(
         finally:
             os.kill(pids[1], signal.SIGKILL)
     """
-    errors = job(tmp_path, script).stderr
+    errors = job(tmp_path, script).output
     assert "Rank 0 has waited" in errors
     assert verdict.format(tmp_path / "job.py") in errors
-    assert "9000ms" in errors
+    assert "4000ms" in errors
 
 
 def test_a_second_sigterm_ends_a_process_that_python_cannot_interrupt(tmp_path):
     script = """
         import hashlib
+        evtrain.loop.interrupts.REPEAT_SECONDS = 1
         def signals():
-            for pause in (0.1, 0.1, 2.1):  # the second comes too soon to be a repeat
+            for pause in (0.1, 0.1, 1.1):  # the second comes too soon to be a repeat
                 time.sleep(pause)
                 print("signal", flush=True)
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -101,5 +98,5 @@ def test_a_second_sigterm_ends_a_process_that_python_cannot_interrupt(tmp_path):
         trainer.fit(loader())
     """
     result = job(tmp_path, script, ranks=1)
-    assert (result.returncode, result.stdout.count("signal")) == (143, 3)
-    assert "a second SIGTERM" in result.stderr
+    assert (result.statuses, result.output.count("signal")) == ([143], 3)
+    assert "a second SIGTERM" in result.output

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -82,15 +83,16 @@ def start(folder, *packs, **options):
     return quiet(model, packs=[Checkpoint(folder, 100, **options), *packs], accumulate=2)
 
 
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(interrupts, "STALL_SECONDS", 0.1)
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+# Not a fixture, since those do not reach the ranks.
+def impatient(test):
+    test = mock.patch.object(interrupts, "STALL_SECONDS", 0.1)(test)
+    return mock.patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)(test)
 
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("stall", [(0, 2), (12, 14)], ids=["first", "midway"])
 @pytest.mark.parametrize("kind", DATA)
+@impatient
 def test_in_stalled_data(kind, stall, world_size, tmp_path):
     (whole := start(tmp_path / "whole")).fit(DATA[kind](Samples()), epochs=2)
     # On two ranks, only the one that does not stall gets the signal.
@@ -104,6 +106,7 @@ def test_in_stalled_data(kind, stall, world_size, tmp_path):
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("val_every", [None, 2])
 @pytest.mark.parametrize("stalls", [False, True])
+@impatient
 def test_in_a_validation(val_every, stalls, tmp_path):
     def run(folder, stall=None):
         trainer = start(tmp_path / folder, EMA(), EarlyStop(patience=9), best="val/loss")

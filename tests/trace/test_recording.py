@@ -14,6 +14,7 @@ from evtrain.loop.agenda import agenda_of
 from evtrain.trace import delayed, sink
 from evtrain.trace.reader import open_run
 from evtrain_plugins import Checkpoint, ClipNorm
+from tests.distributed.forked import run_forked
 from tests.helpers import (
     Net,
     assert_same,
@@ -24,7 +25,6 @@ from tests.helpers import (
     quiet,
     record,
     rows,
-    run_python,
 )
 from tests.trace.helpers import cli, named, traced
 
@@ -240,14 +240,15 @@ def test_a_trace_ends_when_closed_or_with_its_trainer(tmp_path):
 
 def test_a_killed_job_traced_from_the_environment_is_readable(tmp_path):
     script = """
-import os
+import multiprocessing, os
+multiprocessing.set_start_method('fork', force=True)
 from tests.helpers import Net, loader, quiet
 trainer = quiet(Net())
 trainer.on("post_backward", lambda event: os.kill(os.getpid(), 9), once=4, name="crash")
 trainer.fit(loader(num_workers=1))
 """
     environment = {"EVTRAIN_TRACE": str(tmp_path), "EVTRAIN_TRACE_WATCH": "1"}
-    assert run_python("-c", script, env=environment, check=False).returncode == -9
+    assert run_forked(tmp_path, script, **environment).statuses == [-9]
     ending = "ends at step 4, inside [step] > [micro_batch] > post_backward > crash"
     assert ending in cli("summary", tmp_path).out
 

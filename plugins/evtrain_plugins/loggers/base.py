@@ -112,7 +112,7 @@ class Logger(Log, Pack):
         # After a rollback, this logger's own rows are on their way already.
         if backlog and backlog["by"] != self.__token:
             self._restored = [
-                Packed(*numbers, partial(bytes, data)) for *numbers, data in backlog["rows"]
+                Packed(n, step, partial(bytes, data)) for n, step, data in backlog["rows"]
             ]
             if backlog["rewind_to"] is not None:
                 self._restored.insert(0, Open(backlog["rewind_to"], rewind=True))

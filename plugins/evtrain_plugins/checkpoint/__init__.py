@@ -4,23 +4,19 @@ import logging
 import math
 import os
 import time
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
-from numbers import Real
 from typing import Any, Literal
-
-from torch import Tensor
 
 from evtrain import CheckpointError, ConfigError, Pack, Trainer, on
 from evtrain.concerns import Resumable
 from evtrain.errors import RunMismatchError, best_mode, printable, require_count, unknown
 from evtrain.events import CheckpointEvent, EvalEvent, Event, ExceptionEvent, FitEvent, TurnEvent
-from evtrain.toolkit import Encoder, Folder, Lock, Reader, Saved, manifest, prepare_to_save, runs
+from evtrain.toolkit import Folder, Lock, Reader, Saved, manifest, prepare_to_save, runs
+from evtrain_plugins.checkpoint.settings import Settings
 
 logger = logging.getLogger("evtrain")
-_NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
 class Checkpoint(Pack):
@@ -57,10 +53,8 @@ class Checkpoint(Pack):
             require_count("Checkpoint's keep", keep)
         self._run, self._every, self._keep = Folder(dir), every, keep
         self._given = os.fspath(dir).rstrip("/") or "/"
-        self._metric, self._sign = (
-            best,
-            1 if best_mode("Checkpoint", best or "loss", mode) == "min" else -1,
-        )
+        self._metric = best
+        self._sign = 1 if best_mode("Checkpoint", best or "loss", mode) == "min" else -1
         self._keep_schedule, self._restart_data = keep_schedule, restart_data
         self._resume = resume
         self._rejected: set[Saved] = set()
@@ -85,13 +79,13 @@ class Checkpoint(Pack):
         return [Resumable()]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settings": self._settings}
+        return {"settings": self._settings.by_name}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The settings are read before a load, by `_changed_settings`."""
 
     def setup(self, trainer: Trainer) -> None:
-        self._settings, self._checksum = _settings(trainer), _version_1_checksum(trainer)
+        self._settings = Settings(trainer)
         self._lock: Lock | None = None
         self._started = self._rolled_back = self._has_buffers = False
         self._rejected, self._first = set(), 0
@@ -232,18 +226,10 @@ class Checkpoint(Pack):
         """A job that is merely restarted must go on with its schedule, not begin it again."""
         with manifest.reading(folder):
             stored = Reader(folder).document(0)["common"]["packs"].get(self.name, {})
-        if "settings" not in stored:
-            # Version 1 has a checksum, which another release of torch may change too.
-            differs = self._keep_schedule and stored.get("schedule") != self._checksum
-            return ["its settings"] * differs
-        return [
-            f"{name} was {before}, and is {self._settings[name]}"
-            for name, before in stored["settings"].items()
-            if self._settings.get(name, before) != before
-        ]
+        return self._settings.changes_from(stored, self._keep_schedule)
 
     def _sound(self) -> Iterator[tuple[Saved, manifest.Manifest]]:
-        """Newest first. One that is damaged, or not ours to read, is never counted or removed."""
+        """The whole checkpoints, newest first. Any other is never counted or removed."""
         for saved in reversed(runs.saved_in(self._run)):
             try:
                 if saved not in self._rejected and saved.number >= self._first:
@@ -295,7 +281,7 @@ class Checkpoint(Pack):
             lock.release()
 
     def _on_rank_zero(self, trainer: Trainer, work: Callable[[], Any]) -> Any:
-        """Its result, or its failure, on every rank."""
+        """Run `work` on rank 0, and return its result or raise its failure on every rank."""
         outcome = None
         try:
             outcome = work() if trainer.world.rank == 0 else None
@@ -311,45 +297,3 @@ class Checkpoint(Pack):
     def _say(self, trainer: Trainer, message: str) -> None:
         if trainer.world.rank == 0:
             logger.warning("%s", printable(message))
-
-
-def _settings(trainer: Trainer) -> dict[str, str]:
-    """What the script has set before any step, by name."""
-    schedulers = [schedule.scheduler for schedule in trainer.schedules.all]
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    settings = {
-        "the number of groups": str(len(groups)),
-        "the list of schedulers": str([type(each).__name__ for each in schedulers]),
-    }
-    owners = {f"group {index}": group for index, group in enumerate(groups)}
-    for index, each in enumerate(schedulers):
-        owners[f"scheduler {index}"] = getattr(each, "state_dict", dict)()
-    for owner, values in owners.items():
-        for key, value in values.items():
-            if key not in _NO_SETTINGS and (shown := _plain(value)) is not None:
-                settings[f"{key} of {owner}"] = shown
-    return settings
-
-
-def _plain(value: Any) -> str | None:
-    """Numbers and texts, and collections of them, in a form that is the same in the next run."""
-    if isinstance(value, Mapping):
-        return _plain([item for item in value.items() if item[0] not in _NO_SETTINGS])
-    if isinstance(value, list | tuple):
-        return f"({', '.join(str(_plain(item)) for item in value)})"
-    if isinstance(value, Tensor):
-        return _plain(value.item()) if value.numel() == 1 else None
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return f"{float(value):.7g}"
-    return str(value) if isinstance(value, bool | str) else None
-
-
-def _version_1_checksum(trainer: Trainer) -> int:
-    schedulers = [schedule.scheduler for schedule in trainer.schedules.all]
-    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    settings = [
-        [type(each).__name__ for each in schedulers],
-        [getattr(each, "state_dict", dict)() for each in schedulers],
-        [{key: value for key, value in group.items() if key != "params"} for group in groups],
-    ]
-    return zlib.crc32(repr(Encoder("").encode({"settings": settings})).encode())
