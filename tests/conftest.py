@@ -17,6 +17,10 @@ os.environ.update(
     NVIDIA_TF32_OVERRIDE="0",
 )
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH"):
+    # A gloo thread that wakes must not preempt its rank's main thread, or it spins on a lock that
+    # the main thread holds. With more ranks than cores, that triples the time of a collective.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # A shell starts background jobs with SIGINT ignored, and Python then raises no KeyboardInterrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 SHORT_OF_GPUS = "device", "cpu"
