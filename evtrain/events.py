@@ -17,7 +17,10 @@ from evtrain.parallel.layout import LossFunction as LossFunction
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Event(BaseEvent):
-    """The base of all events, yours too. `step` and `epoch` count those finished before it."""
+    """The base class of all events, including your own.
+
+    `step` and `epoch` are how many steps and epochs were finished before the event.
+    """
 
     trainer: Any  # the Trainer, which is built on events and so cannot be named here
     step: int
@@ -34,7 +37,24 @@ class Event(BaseEvent):
         return self.step + 1
 
     def where(self) -> str:
-        return f"step {self.step}, on rank {self.trainer.world.rank}"
+        return f"{self._when()}, on rank {self.trainer.world.rank}"
+
+    def _when(self) -> str:
+        return f"step {self.count}"
+
+    def _after_step(self) -> str:
+        return f"the end of step {self.step}" if self.step else "the start"
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _AfterStepEvent(Event):
+    """An event that comes between steps, and so has the number of the step before it."""
+
+    @property
+    def count(self) -> int:
+        return self.step
+
+    _when = Event._after_step
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -75,6 +95,8 @@ class FitEvent(Event):
             limits.append(state.epoch_began + (self.epochs - state.epoch) * self.steps_per_epoch)
         return min(limits, default=None)
 
+    _when = Event._after_step
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class EpochEvent(Event):
@@ -83,6 +105,9 @@ class EpochEvent(Event):
     @property
     def count(self) -> int:
         return self.epoch + 1
+
+    def _when(self) -> str:
+        return f"epoch {self.count}"
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -100,10 +125,10 @@ class FetchEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class StepEvent(Event):
-    """A window: this rank's `batches`, and the total `weight` over all ranks.
+    """One step. It trains on this rank's `batches`, and `weight` is the total over all ranks.
 
-    `reason` says why it was dropped, once it has been. A wrapper of the `step` stage, which runs
-    once for each `phase`, may set `pieces` to have each batch cut into so many.
+    If the step has been dropped, `reason` says why. The `step` stage runs once for each `phase`. A
+    wrapper of that stage may set `pieces`, to have each batch cut into that many smaller ones.
     """
 
     weight: float
@@ -142,12 +167,12 @@ class StepEvent(Event):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class BatchEvent(Event):
-    """One batch on its way through `fn(model, batch)`, which gives `output`.
+    """One micro-batch. The `forward` stage calls `fn(model, batch)`, and stores the `output`.
 
-    In training, `share` is the batch's part of the window's weight, and `last` marks the
-    micro-batch whose backward pass reduces the gradients. `loss_scale`, `retain_graph` and
-    `create_graph` can be set before that pass. Whoever looks into the forward pass sets `eager`
-    before it, so that it is not replayed from a recording.
+    In training, `share` is the batch's fraction of the window's weight, and `last` marks the
+    micro-batch whose backward pass averages the gradients over the ranks. You can set `loss_scale`,
+    `retain_graph` and `create_graph` before the backward pass. A handler that hooks into the
+    forward pass should set `eager` before it, so that `Capture` runs it and does not replay it.
     """
 
     batch: Any
@@ -184,6 +209,9 @@ class BatchEvent(Event):
     def where(self) -> str:
         filler = ", in a filler batch, which skips wrappers that lack fillers=True"
         return Event.where(self) + (filler if self.filler else "")
+
+    def _when(self) -> str:
+        return f"{'step' if self.training else 'evaluation batch'} {self.count}"
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -269,7 +297,7 @@ class EvalMetrics(dict[str, float]):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class EvalEvent(Event):
+class EvalEvent(_AfterStepEvent):
     """A pass over data without gradients. `metrics` is filled at its end, unless `predicting`.
 
     It is `validating` if `fit` began it.
@@ -279,23 +307,15 @@ class EvalEvent(Event):
     validating: bool
     metrics: dict[str, float]
 
-    @property
-    def count(self) -> int:
-        return self.step
-
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class MetricsEvent(Event):
-    """The mean of each metric over all ranks, after `step` windows."""
+class MetricsEvent(_AfterStepEvent):
+    """The mean of each metric over all ranks, after `step` steps."""
 
     metrics: dict[str, float]
     # The values for each listener that is due, by its `every`. None for those of no window.
     _rows: dict[int, dict[str, float]] | None = None
     every_by_default: ClassVar[int | None] = 1
-
-    @property
-    def count(self) -> int:
-        return self.step
 
     def sampled(self, every: int) -> Self | None:
         """The values of the steps in the listener's own interval."""
@@ -306,18 +326,17 @@ class MetricsEvent(Event):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class TurnEvent(Event):
-    """A moment with no window or validation under way. `every` and `once` count finished steps."""
+class TurnEvent(_AfterStepEvent):
+    """A moment between steps, when it is safe to save. `every` and `once` count finished steps."""
 
     in_fit: bool
 
-    @property
-    def count(self) -> int:
-        return self.step
-
 
 class CheckpointValues(dict[Any, Any]):
-    """What handlers store. Rank 0's is kept for all; each rank's `per_rank` is kept for itself."""
+    """Values that handlers add to a checkpoint.
+
+    Rank 0's entries are stored, and all ranks load them. Each rank has its own `per_rank` entries.
+    """
 
     def __init__(self, *values: Any) -> None:
         super().__init__(*values)
@@ -325,7 +344,7 @@ class CheckpointValues(dict[Any, Any]):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class CheckpointEvent(Event):
+class CheckpointEvent(_AfterStepEvent):
     """A checkpoint at `path`, being saved or loaded. `metrics` are noted in its manifest."""
 
     path: str
@@ -333,10 +352,6 @@ class CheckpointEvent(Event):
     metrics: Mapping[str, float] = field(default_factory=dict)
     wait: bool = True
     then: Callable[[], None] | None = None
-
-    @property
-    def count(self) -> int:
-        return self.step
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -124,7 +124,8 @@ class _Check:
                 outcomes[0],
                 expected,
                 f"gives another result on {self.window} ranks than on one, for the same windows",
-                "Weigh what it takes from a batch by event.share, and sum it over the ranks.",
+                "Weigh what it takes from a batch by event.share, and sum it over the ranks with "
+                "trainer.mesh.reduce.",
             )
 
     def _check_resume(self, expected: Outcome) -> None:
@@ -149,7 +150,7 @@ class _Check:
                 outcome,
                 outcomes[0],
                 f"makes the ranks disagree. On rank {rank}, against rank 0",
-                "Combine a rank's own values through trainer.world before acting on them. Only "
+                "Combine a rank's own values through trainer.mesh before acting on them. Only "
                 "rank 0's state_dict() is saved: the rest belongs in event.checkpoint.per_rank.",
             )
 

@@ -297,3 +297,11 @@ def test_a_load_brings_back_what_was_frozen(tmp_path):
     assert trained() == saved - {"head"}
     trainer.unfreeze()
     assert trained() == saved | {"first"}
+
+
+def test_set_lr_scales_a_tensor_once_though_groups_share_it():
+    model = Net()
+    groups = [{"params": [parameter]} for parameter in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, lr=torch.tensor(0.5))
+    quiet(model, optimizer=optimizer).set_lr(0.25)
+    assert {float(group["lr"]) for group in optimizer.param_groups} == {0.25}

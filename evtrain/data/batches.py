@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -29,25 +29,32 @@ def map_tensors(
         return PackedSequence(
             function(value.data), value.batch_sizes, *map_tensors(function, value[2:])
         )
+    return _map_parts(lambda part: map_tensors(function, part, other), value, other)
+
+
+def _map_parts(
+    function: Callable[[Any], Any], value: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+) -> Any:
+    """A container of the same type, with `function` applied to each of its own items."""
     if isinstance(value, tuple | list):
-        items = [map_tensors(function, item, other) for item in value]
+        items = list(map(function, value))
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item, other)
+            mapped[key] = function(item)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         clone = copy.copy(value)
         for field in dataclasses.fields(value):
-            item = map_tensors(function, getattr(value, field.name), other)
+            item = function(getattr(value, field.name))
             object.__setattr__(clone, field.name, item)  # it may be frozen
         return clone
     return other(value)
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    """Those that `map_tensors` would meet, in its order."""
+    """The tensors in `value`, in the order in which `map_tensors` meets them."""
     tensors: list[Tensor] = []
     map_tensors(tensors.append, value)
     return tensors
@@ -58,17 +65,28 @@ def first_tensor_size(batch: Any) -> int:
 
 
 def cut_batch(batch: Any, pieces: int) -> list[Any]:
-    """Up to so many smaller batches. A tensor of another length goes whole into each."""
+    """Cut a batch by rows into at most `pieces`. What has no row for each sample is not cut."""
     size = batch_size(batch) or 1
     length = -(-size // pieces)
+    return [_cut(batch, size, slice(start, start + length)) for start in range(0, size, length)]
 
-    def piece(start: int) -> Any:
-        def cut(tensor: Tensor) -> Tensor:
-            return tensor[start : start + length] if tensor.shape[:1] == (size,) else tensor
 
-        return map_tensors(cut, batch)
+def _cut(batch: Any, size: int, rows: slice) -> Any:
+    """`batch` is the whole batch, or a container or array inside it."""
+    if tuple(getattr(batch, "shape", ()))[:1] == (size,) or _is_texts(batch):
+        return batch[rows] if len(batch) == size else batch
+    if isinstance(batch, PackedSequence):
+        return batch
+    all_hold_samples = _lists_of_samples(_parts(batch)) == size
 
-    return [piece(start) for start in range(0, size, length)]
+    def cut_part(part: Any) -> Any:
+        is_as_long = type(part) in _SEQUENCES and len(part) == size
+        # If each item has a row for each sample, they are as many as the samples only by chance.
+        if is_as_long and (all_hold_samples or _leading_sizes(part) != {(size,)}):
+            return part[rows]
+        return _cut(part, size, rows)
+
+    return _map_parts(cut_part, batch)
 
 
 class Count(NamedTuple):
@@ -109,8 +127,7 @@ def default_weight(batch: Any) -> int:
     is_mapping = not isinstance(batch, _SEQUENCES) and isinstance(batch, Mapping)
     if is_mapping and "labels" in batch and "labels" in _integers(batch):
         return token_weight(batch)
-    size = batch_size(batch)
-    return 1 if size is None else size
+    return count_rows(batch)
 
 
 def token_weight(batch: Any) -> int:
@@ -140,12 +157,7 @@ def _counted(tokens: Tensor, ignored: int) -> Tensor:
 
 def _integers(batch: Any) -> dict[Any, Tensor]:
     """The batch's own tensors of integers and booleans, by key or position."""
-    if isinstance(batch, Mapping):
-        parts: Any = batch.items()
-    elif dataclasses.is_dataclass(batch):
-        parts = ((field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch))
-    else:
-        parts = enumerate(batch if isinstance(batch, _SEQUENCES) else [batch])
+    parts = [(0, batch)] if isinstance(batch, Tensor) else _keyed_parts(batch)
     return {
         key: part
         for key, part in parts
@@ -163,27 +175,46 @@ def batch_size(batch: Any) -> int | None:
             return int(batch.batch_sizes[0])
         if batch and isinstance(first := batch[0], Tensor) and (shape := first.shape):
             return shape[0]
-        if batch and all(isinstance(part, str) for part in batch):
+        if _is_texts(batch):
             return len(batch)
-        parts: Any = batch
-    elif isinstance(batch, Mapping):
-        parts = batch.values()
-    elif dataclasses.is_dataclass(batch):
-        parts = (getattr(batch, field.name) for field in dataclasses.fields(batch))
-    else:
+    if not (parts := _parts(batch)):
         return int(batch.shape[0]) if getattr(batch, "shape", None) else None
-    return _size_of_parts(list(parts))
-
-
-def _size_of_parts(parts: list[Any]) -> int | None:
     for part in parts:
         if isinstance(part, Tensor) and part.ndim:
             return part.shape[0]
-    lists = {len(part) if isinstance(part, tuple | list) else None for part in parts}
-    if len(lists) == 1 and None not in lists:
-        # Lists of samples, as a detection model takes, unless their tensors are all one batch.
-        leading: set[tuple[int, ...]] = set()
-        map_tensors(lambda tensor: leading.add(tensor.shape[:1]), parts)
-        if len(leading) > 1 or () in leading:
-            return lists.pop()
+    if (size := _lists_of_samples(parts)) is not None:
+        return size
     return next((size for part in parts if (size := batch_size(part)) is not None), None)
+
+
+def _parts(batch: Any) -> list[Any]:
+    return [part for _, part in _keyed_parts(batch)]
+
+
+def _keyed_parts(batch: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's own items, by key or position. Anything else has none."""
+    if isinstance(batch, _SEQUENCES):
+        return enumerate(batch)
+    if isinstance(batch, Mapping):
+        return batch.items()
+    if dataclasses.is_dataclass(batch):
+        return ((field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch))
+    return ()
+
+
+def _lists_of_samples(parts: list[Any]) -> int | None:
+    """If each part is a list with an entry for each sample, as for detection: their length."""
+    lengths = {len(part) if isinstance(part, _SEQUENCES) else None for part in parts}
+    if len(lengths) != 1 or None in lengths:
+        return None
+    # If all tensors are equally long, the lists only group the tensors of one batch.
+    leading = _leading_sizes(parts)
+    return lengths.pop() if len(leading) > 1 or () in leading else None
+
+
+def _leading_sizes(value: Any) -> set[tuple[int, ...]]:
+    return {tensor.shape[:1] for tensor in tensors_of(value)}
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, _SEQUENCES) and bool(value) and all(isinstance(v, str) for v in value)

@@ -108,7 +108,7 @@ class OwnGenerators:
         return dict(found.values())
 
 
-def rehearse(dataset: Any, collate: Any, batched: bool) -> None:
+def create_lazy_generators(dataset: Any, collate: Any, batched: bool) -> None:
     """Read one sample and drop it, so that the generators that are made on first use exist."""
     with randomness.random_state_kept(), suppress(Exception):  # it may take other keys than numbers
         next(iter(DataLoader(dataset, 1 if batched else None, sampler=[0], collate_fn=collate)))

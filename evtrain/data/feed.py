@@ -20,7 +20,7 @@ from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, RunMismatchError
 
 _END = object()
-# A stream whose state takes longer to copy is not asked at each step. Reading finds its place.
+# If a stream's state takes longer to copy, bookmarks leave it out, and the stream is read again.
 _CHEAP_SECONDS = 0.005
 ANOTHER_ORDER = (
     "The data came in another order when it was read again, so its position cannot be found. Draw "
@@ -145,7 +145,7 @@ class Feed:
         return in_process or source.can_read_ahead(count)
 
     def bookmark(self) -> Callable[[], None] | None:
-        """Before a `peek`: a function that takes it back, or None if it can just be left."""
+        """Before a `peek`: returns a function that undoes it, or None if none is needed."""
         source, is_new = self.source, self._batches is None and self._reopen_at is None
         if self._batches is not None and not source.is_moved_by_reading():
             return None
@@ -267,7 +267,7 @@ class Feed:
             source.open(count) if state is None else source.reopen(self.position, state, count)
         )
         self._batches, self._open_iterator[:], self._reopen_at = batches, [batches], None
-        return state is None or not source.strayed
+        return state is None or not source.order_changed
 
 
 def _shut_down(open_iterator: list[Any], source: Source) -> None:

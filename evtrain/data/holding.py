@@ -15,14 +15,14 @@ from evtrain.data.batches import map_tensors
 _OPEN_FILES = 128
 
 
-def is_torchdatas(data: Any) -> bool:
+def is_stateful_loader(data: Any) -> bool:
     """Whether it is torchdata's StatefulDataLoader."""
     return isinstance(data, DataLoader) and hasattr(data, "snapshot_every_n_steps")
 
 
 def may_refill(data: Any) -> bool:
     """Whether reading a batch could overwrite the one before it."""
-    if type(data).__iter__ is DataLoader.__iter__ or is_torchdatas(data):
+    if type(data).__iter__ is DataLoader.__iter__ or is_stateful_loader(data):
         stacks = data.collate_fn is default_collate and data.batch_sampler is not None
         return not (stacks or data.num_workers)
     return type(data) not in (list, tuple)
@@ -34,7 +34,7 @@ def snapshot(batch: Any) -> Any:
 
 
 def copy_indices(indices: Any) -> Any:
-    """A sampler may refill one list, too."""
+    """A copy, since a sampler may refill one list for each batch."""
     return indices[:] if type(indices) is list else snapshot(indices)
 
 

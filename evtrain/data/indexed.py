@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from evtrain.data.contents import rehearse
+from evtrain.data.contents import create_lazy_generators
 from evtrain.data.holding import copy_indices
 from evtrain.data.order import SharedOrder
 from evtrain.data.sources import Source, SourceState, fingerprint, samplers
@@ -100,9 +100,9 @@ class IndexedSource(Source):
             # As far ahead as it had been read, since reading it may draw on the generators.
             beyond = max(0, state["pulled"] + state["drained"] - position)
             early = list(map(copy_indices, islice(order, beyond)))
-        self.strayed = state["first"] not in (None, self._replay["first"])
+        self.order_changed = state["first"] not in (None, self._replay["first"])
         if self.agreed:  # on rank 0's order
-            self.strayed = self.mesh.world.broadcast(self.strayed)
+            self.order_changed = self.mesh.world.broadcast(self.order_changed)
         self._replay = {key: state[key] for key in ("made", "began", "first")}
         self._restore_generators(state)
         self._replayed = self._own_part(chain(early, order), position)
@@ -162,7 +162,9 @@ class IndexedSource(Source):
 
     def _restore_generators(self, state: SourceState) -> None:
         if not self.has_workers and self.generators.lacks(state["now"]):
-            rehearse(self.data.dataset, self.data.collate_fn, self.data.batch_sampler is not None)
+            create_lazy_generators(
+                self.data.dataset, self.data.collate_fn, self.data.batch_sampler is not None
+            )
         self.generators.restore(state["now"])
 
     def _adopt_workers(self, state: SourceState) -> None:
@@ -170,7 +172,7 @@ class IndexedSource(Source):
         self._worker_states = states if states and len(states) == self.data.num_workers else None
 
     def _start(self, turn: int, draws: bool) -> Iterator[Any]:
-        """A new copy with new workers. Unless it `draws`, their seed costs no random number."""
+        """Iterate a new copy of the loader. Unless it `draws`, its seed uses no random number."""
         loader, states = self.data, self._worker_states
         if read := self.reading and self.reading.reader(loader):
             indices = self._indices()

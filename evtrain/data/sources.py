@@ -1,4 +1,4 @@
-"""One pass over the user's data, as this rank sees it, and the state that leads back into it."""
+"""One pass over the user's data, as this rank sees it, and how to save a position in it."""
 
 import os
 import zlib
@@ -40,7 +40,7 @@ class Source:
         self.has_workers = bool(getattr(data, "num_workers", 0))
         self.refills = may_refill(data)
         # Whether the last `reopen` met another order than the one that was saved.
-        self.strayed = False
+        self.order_changed = False
 
     def open(self, ahead: int) -> Iterator[Any]:
         """This rank's batches of a new pass, of which it looks at `ahead` at a time."""
@@ -51,7 +51,7 @@ class Source:
         raise NotImplementedError
 
     def state_dict(self, taken: int, settled: bool) -> SourceState:
-        """Plain data that leads back here, `taken` of this rank's batches after the last opening.
+        """The position after this rank has `taken` so many batches since the last opening.
 
         The pass is `settled` if no batch has been read beyond those.
         """
@@ -69,11 +69,11 @@ class Source:
         return False
 
     def is_moved_by_reading(self) -> bool:
-        """Whether its state, once batches are read, no longer leads back to just before them."""
+        """Whether reading batches changes state that is needed to read them again."""
         raise NotImplementedError
 
     def hold(self, batch: Any, held: int) -> Any:
-        """The batch, fit to be kept as the last of `held` while more are read."""
+        """The batch, or a copy that is safe to keep while more are read. `held` are kept in all."""
         if self.refills:
             return snapshot(batch)
         return unshared(batch, held) if self.has_workers else batch

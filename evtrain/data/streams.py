@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from evtrain.data.holding import is_torchdatas
+from evtrain.data.holding import is_stateful_loader
 from evtrain.data.sources import Source, SourceState, fingerprint
 from evtrain.data.workers import SnapshottingInit, WorkerInit, started, starting_with
 from evtrain.distributed import randomness
@@ -55,7 +55,7 @@ class Stream(Source):
             batches = self._find(position, state)
             private = state["private"]
             if self.agreed:
-                self.strayed = self.mesh.world.any(self.strayed)
+                self.order_changed = self.mesh.world.any(self.order_changed)
                 private = self.mesh.world.broadcast(private or randomness.capture())
         origin = None if self.agreed else state.get("origin")
         self._private = private and randomness.Fork(private, origin)
@@ -92,7 +92,7 @@ class Stream(Source):
 
     def _find(self, position: int, state: SourceState) -> Iterator[Any]:
         """The batches after `position`: by the stream's state if that works, else by reading."""
-        self.strayed = False
+        self.order_changed = False
         usable = state.get("state") is not None and self._is_stateful()
         usable = usable and not any(map(is_shuffle_buffer, self.contents.values()))
         if usable and not state.get("trial"):
@@ -115,7 +115,7 @@ class Stream(Source):
         elif usable:  # no seed repeats its batches, so its state is all that there is
             return self._load(state["state"], state, restoring=False)
         else:
-            self.strayed = True
+            self.order_changed = True
         return batches
 
     def _load(self, own: Any, state: SourceState, restoring: bool = True) -> Iterator[Any]:
@@ -141,7 +141,7 @@ class Stream(Source):
         if self.resumable and data.persistent_workers:
             # Their random state would depend on all earlier epochs, which are not read again.
             forget_persistent_workers(data)
-        snapshots = is_torchdatas(data) and self._is_stateful()
+        snapshots = is_stateful_loader(data) and self._is_stateful()
         start = SnapshottingInit(data, restoring) if snapshots else WorkerInit(data)
         with starting_with(data, start):
             return self._with_trials(data, started(data)) if snapshots else started(data)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from evtrain.data.contents import OwnGenerators, contents, rehearse
+from evtrain.data.contents import OwnGenerators, contents, create_lazy_generators
 from evtrain.distributed import randomness
 
 # The largest state is torch's, of 5,056 bytes.
@@ -119,7 +119,7 @@ class JournalingInit(WorkerInit):
         super().__call__(worker)
         if self._states and (state := self._states[worker]) is not None:
             if self._generators.lacks(state.get("own", {})):
-                rehearse(self._dataset, self._collate, self._batched)
+                create_lazy_generators(self._dataset, self._collate, self._batched)
             self._restore(state)
         self._journal.write(worker, self._capture())
 

@@ -31,8 +31,8 @@ def seed(value: int) -> None:
     _shared_seed[:] = [value]
 
 
-def part_ways(data_rank: int, device: torch.device) -> None:
-    """After a `seed`, give each data-parallel rank its own. The first goes on as a lone process."""
+def seed_each_rank(data_rank: int, device: torch.device) -> None:
+    """After `seed`, give each data-parallel rank its own seed. Rank 0 keeps a single process's."""
     if _shared_seed:
         sequence = numpy.random.SeedSequence(_shared_seed.pop(), spawn_key=[data_rank])
         if data_rank:

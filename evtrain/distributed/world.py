@@ -1,35 +1,31 @@
 """The processes of a job, and the ways in which they talk."""
 
-import logging
 import os
-import socket
-import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from operator import itemgetter
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from evtrain.distributed import collectives, devices
 from evtrain.distributed.channel import Channel
+from evtrain.distributed.collectives import Reduction
+from evtrain.distributed.failures import Failure, log_failure
 from evtrain.distributed.launchers import adopt_launcher
 from evtrain.distributed.rendezvous import start_process_group
 from evtrain.distributed.watchdog import Watchdog
-from evtrain.errors import ConfigError, OutOfStep, positive, printable, unknown
+from evtrain.errors import ConfigError, OutOfStep, positive, printable
 from evtrain.torch_internals import default_timeout, process_groups
 
 T = TypeVar("T")
-logger = logging.getLogger("evtrain")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 # A rank that has waited this long says for whom.
 _LONG_WAIT_SECONDS = 60
-# How long a rank that has failed gives the others to fail too, and then to join its next call.
-_FAILING_SECONDS, _JOINING_SECONDS = 2, 10
 
 
 class World:
@@ -45,7 +41,7 @@ class World:
         self.rank = dist.get_rank() if joined else int(os.environ.get("RANK", 0))
         self.size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        self.device = self._own_device()
+        self.device = devices.own_device(self.local_rank, self.size)
         # The longest that any wait for other ranks may take.
         self.timeout = timeout or (default_timeout() if joined else DEFAULT_TIMEOUT)
         # How many exchanges this rank has entered. One that is behind is one that is waited for.
@@ -56,10 +52,10 @@ class World:
         self.before_exchange: Callable[[str], None] | None = None
         # True while this rank runs a filler batch, which the others must not see.
         self.filling = False
-        # An error that this rank may have had alone, and the store's key that counts such ranks.
-        self._failure: tuple[str, str] | None = None
-        # Ranks that NCCL would find on one GPU.
-        self._sharing: list[int] = []
+        # While a trainer is at work: how many ranks get the same batches.
+        self.model_size = 1
+        self._failure: Failure | None = None  # since this rank's last exchange
+        self._on_one_gpu: list[int] = []  # ranks that NCCL would refuse
         if self.size > 1:
             self.ensure_process_group()
             # Control messages have a CPU group of their own, so they never wait for a device.
@@ -68,7 +64,8 @@ class World:
             self.store = self.open_store()
             seconds = min(_LONG_WAIT_SECONDS, self.timeout.total_seconds() / 3)
             self.watchdog = Watchdog(self.rank, self.size, self.store, self._progress, seconds)
-            self._sharing = self._ranks_on_one_gpu()
+            if gpu := devices.gpu_identity(self.device):
+                self._on_one_gpu = devices.ranks_on_one_gpu(self.exchange("finding the GPUs", gpu))
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={self.device})"
@@ -79,12 +76,12 @@ class World:
             start_process_group(self.rank, self.size, self.device, self.timeout)
 
     def new_channel(self) -> Channel:
-        """A way for all ranks to talk that no other traffic uses, as another thread needs."""
+        """A new channel among all ranks, for a thread whose messages must not mix with ours."""
         return Channel(self.rank, self.size, self.timeout)
 
     @contextmanager
     def timing_new_groups(self) -> Iterator[None]:
-        """Process groups that libraries make inside get the job's timeout, not their own."""
+        """Give the job's timeout to process groups that libraries make inside this block."""
         before = process_groups()
         yield
         for group in process_groups() - before:
@@ -92,40 +89,38 @@ class World:
 
     def resolve_device(self, device: torch.device | str | None) -> torch.device:
         """The device asked for. A bare "cuda" means this rank's own."""
-        try:
-            wanted = self.device if device is None else torch.device(device)
-        except (RuntimeError, TypeError):
-            raise ConfigError(
-                f'{device!r} is no device. Give one such as "cpu" or "cuda".'
-            ) from None
-        if wanted.type not in ("cpu", self.device.type):
-            raise ConfigError(f"The device {wanted} is not available. Use {self.device}.")
-        return self.device if wanted.type == self.device.type and wanted.index is None else wanted
+        return devices.resolve_device(device, self.device)
 
     def require_own(self, device: torch.device) -> None:
-        """Backends and collectives work on the rank's own accelerator, whatever the trainer's."""
+        """Refuse an accelerator that is not this rank's own, or that another rank uses."""
         if device.type != "cpu" and device != self.device:
             raise ConfigError(
                 f"A sharding pack runs on this rank's own device, {self.device}, not on {device}. "
                 "Leave device= out, and choose GPUs with CUDA_VISIBLE_DEVICES."
             )
-        if device.type != "cpu" and self._sharing:
+        if device.type != "cpu" and self._on_one_gpu:
             raise ConfigError(
-                f"Ranks {self._sharing} are on the same GPU, which NCCL does not allow. Start one "
-                'process for each GPU, or set CUDA_VISIBLE_DEVICES="" to train on the CPU. To '
-                "share a GPU in a test, give each process its own NCCL_HOSTID."
+                f"Ranks {self._on_one_gpu} are on the same GPU, which NCCL does not allow. "
+                'Start one process for each GPU, or set CUDA_VISIBLE_DEVICES="" to train on the '
+                "CPU. To share a GPU in a test, give each process its own NCCL_HOSTID."
             )
 
     def exchange(self, purpose: str, value: T) -> list[T]:
-        """Every rank's picklable `value`, by rank. `purpose` names the call if ranks differ."""
+        """Return every rank's picklable `value`, in the order of the ranks.
+
+        `purpose` names the call, for the error that ranks get if they are in different calls.
+        """
         return self.fold(purpose, [value], list.__add__)
 
     def distinct(self, purpose: str, value: T) -> list[T]:
-        """Like `exchange`, but equal values come once, and so the messages stay small."""
+        """Like `exchange`, but without repeated values, which keeps the messages small."""
         return self.fold(purpose, [value], _without_repeats)
 
     def fold(self, purpose: str, value: T, merge: Callable[[T, T], T]) -> T:
-        """The ranks' values, merged in pairs and in their order. All get the very same result."""
+        """Combine the ranks' values with `merge(lower, higher)`, two at a time.
+
+        Every rank gets exactly the same result, even if `merge` rounds.
+        """
         if self.size == 1:
             return value
         if self.before_exchange is not None:
@@ -140,18 +135,11 @@ class World:
             raise
 
     def report_failure(self, error: Exception) -> None:
-        """Show an error now, since a `finally` of the user's may yet wait for the other ranks."""
-        if self.size == 1:
-            return
-        summary = traceback.format_exception_only(error)[0].strip()
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        logger.error(
-            "%s",
-            printable(f"Rank {self.rank} has failed at {frame.filename}:{frame.lineno}: {summary}"),
-        )
-        with suppress(RuntimeError):  # the store may have gone with another rank
-            self.store.add(key := f"evtrain/failed/{self.exchanges}", 1)
-            self._failure = summary, key
+        """Log an error, and keep this rank's next call from waiting long for the others."""
+        if self.size > 1:
+            summary = log_failure(self.rank, error)
+            with suppress(RuntimeError):  # the store may have gone with another rank
+                self._failure = Failure(summary, self.rank, self.size, self.store, self.exchanges)
 
     def require_equal(self, subject: str, lines: list[str]) -> None:
         """Raise on every rank unless all have the same `lines`."""
@@ -170,7 +158,7 @@ class World:
                 )
 
     def open_store(self) -> Any:
-        """A new connection to the job's key-value store, which takes no other rank to use."""
+        """A new connection to the job's key-value store, which one rank can use alone."""
         return self.channel.group.get_group_store().clone()
 
     def barrier(self) -> None:
@@ -202,64 +190,39 @@ class World:
         With `differentiable`, each rank's tensor gets the sum of all ranks' gradients for it.
         In a loss function, a rank that has run out of data gives a tensor with no rows.
         """
-        if not isinstance(value, Tensor):
-            return self.exchange("all_gather()", value)
-        tensor = value if differentiable else value.detach()
-        if self.size == 1:
-            return [cast(T, tensor)]
-        ranks = self.exchange(f"all_gather() of {tensor.dtype}", (tensor.shape, self.filling))
-        shapes, fillers = zip(*ranks, strict=True)
-        padding = max(shape.numel() for shape in shapes) - tensor.numel()
-        padded = torch.nn.functional.pad(tensor.reshape(-1), (0, padding))
-        rows = _Gather.apply(padded, self.group_for(tensor))  # type: ignore[no-untyped-call]
-        parts = [row[: shape.numel()].view(shape) for row, shape in zip(rows, shapes, strict=True)]
-        return [
-            part[:0] if is_filler and part.ndim and not self.filling else part
-            for part, is_filler in zip(parts, fillers, strict=True)
-        ]
+        self._require_own_batches("all_gather")
+        return collectives.all_gather(self, value, differentiable, self.filling)
 
-    def reduce(self, value: T, op: Literal["sum", "mean", "max", "min"] = "sum") -> T:
-        """A number, or a tensor element by element, combined over the ranks."""
-        combine: dict[str, Any] = {"sum": sum, "mean": sum, "max": max, "min": min}
-        if op not in combine:
-            raise unknown("reduction", op, combine)
-        result: Any
-        if isinstance(value, Tensor):
-            self.distinct(f"reduce() of {value.dtype} {list(value.shape)}", None)
-            result = value.detach().clone(memory_format=torch.contiguous_format)
-            if self.size > 1:
-                reduction = getattr(dist.ReduceOp, combine[op].__name__.upper())
-                dist.all_reduce(result, reduction, self.group_for(result))
-        else:
-            result = self.fold("reduce()", value, lambda *pair: combine[op](pair))
-        return cast(T, result / self.size if op == "mean" else result)
+    def reduce(self, value: T, op: Reduction = "sum") -> T:
+        """Combine a number, or a tensor element by element, over the ranks."""
+        if op == "sum":  # the others come out the same with or without repeats
+            self._require_own_batches("reduce")
+        return collectives.reduce(self, self.size, value, op)
 
     def group_for(self, tensor: Tensor) -> Any:
         """The process group that can carry this tensor, for calls to `torch.distributed`."""
-        if self._sharing:
+        if self._on_one_gpu:
             self.require_own(tensor.device)
         return self.channel.group if tensor.is_cpu and self.size > 1 else None
 
-    def _ranks_on_one_gpu(self) -> list[int]:
-        """By UUID, since under a scheduler each task may see its own GPU as number 0."""
-        if self.device.type != "cuda" or "nccl" not in dist.get_backend_config():
-            return []
-        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-        own = host, str(torch.cuda.get_device_properties(self.device).uuid)
-        ranks: dict[object, list[int]] = {}
-        for rank, gpu in enumerate(self.exchange("finding the GPUs", own)):
-            ranks.setdefault(gpu, []).append(rank)
-        return next((same for same in ranks.values() if len(same) > 1), [])
+    def _require_own_batches(self, method: str) -> None:
+        if self.model_size > 1:
+            raise ConfigError(
+                f"world.{method}() would count each batch {self.model_size} times, since that many "
+                f"ranks share it. Call trainer.mesh.{method}(), which counts each once. For a "
+                "value from every process, call world.exchange()."
+            )
 
     def _fold(self, purpose: str, value: T, merge: Callable[[T, T], T]) -> T:
-        # With the value goes the first rank that is in each of the first two different calls.
+        # Each value travels with its purpose and rank. If purposes differ, two of them are kept.
         def checked(lower: Any, higher: Any) -> Any:
             purposes = higher[0] | lower[0]
             if len(purposes) == 1:
                 return lower[0], merge(lower[1], higher[1])
             return dict(sorted(purposes.items(), key=itemgetter(1))[:2]), None
 
-        with self._after_failure(purpose) if self._failure else nullcontext():
+        failure, self._failure = self._failure, None
+        with failure.next_call(purpose, self.channel, self.timeout) if failure else nullcontext():
             purposes, result = self.channel.fold(({purpose: self.rank}, value), checked)
         if len(purposes) > 1:
             (first, _), (other, rank) = purposes.items()
@@ -269,46 +232,8 @@ class World:
             )
         return result
 
-    @contextmanager
-    def _after_failure(self, purpose: str) -> Iterator[None]:
-        """If this rank alone has failed, the others may wait for it in a backend for ever."""
-        assert self._failure is not None
-        (summary, key), self._failure = self._failure, None
-        deadline = time.monotonic() + _FAILING_SECONDS
-        while (is_alone := self.store.add(key, 0) % self.size) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        if is_alone:
-            self.channel.patience = min(timedelta(seconds=_JOINING_SECONDS), self.timeout)
-        try:
-            yield
-        except RuntimeError as error:
-            if not is_alone:
-                raise
-            raise RuntimeError(
-                f"{purpose} needs all ranks, and the others are still at the work in which rank "
-                f"{self.rank} failed with {summary}. Go on from the last checkpoint."
-            ) from error
-        finally:
-            self.channel.patience = None
-
     def _progress(self) -> int:
         return self.exchanges
-
-    def _own_device(self) -> torch.device:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None or (accelerator.type == "mps" and self.size > 1):
-            return torch.device("cpu")
-        count = torch.accelerator.device_count()
-        if self.size == 1 or count == 1:
-            # One visible device is also what a scheduler gives when it binds one to each task.
-            return torch.device(accelerator.type, torch.accelerator.current_device_index())
-        if self.local_rank >= count:
-            raise ConfigError(
-                f"Local rank {self.local_rank} has no device: this machine has {count}. Start "
-                'fewer processes, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
-            )
-        torch.accelerator.set_device_index(self.local_rank)
-        return torch.device(accelerator.type, self.local_rank)
 
 
 def _without_repeats(lower: list[T], higher: list[T]) -> list[T]:
@@ -325,23 +250,8 @@ class _Blank:
         return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.on_cpu else device)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, row: Tensor, group: Any) -> Tensor:
-        context.group = group
-        rows = row.new_empty(dist.get_world_size(group), row.numel())
-        dist.all_gather(list(rows), row, group)
-        return rows
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=context.group)
-        return total[dist.get_rank(context.group)], None
-
-
 def world(timeout: timedelta | float | None = None) -> World:
-    """This process's place in the job. The first call joins the other ranks, if there are any.
+    """Return this process's `World`. The first call joins the other ranks, if there are any.
 
     That call may give a `timeout`, or seconds, for every wait on other ranks. By default it is 30
     minutes, or that of a process group which you have started yourself.

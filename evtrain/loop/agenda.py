@@ -17,7 +17,7 @@ _AFTER_BACKWARD = (
 
 
 class Needs(NamedTuple):
-    """Handlers may differ by rank. What any rank needs, all ranks do."""
+    """The optional work in a step. Ranks may have different handlers, and all do what any needs."""
 
     # The ranks' guards may differ in their verdict at pre_step, pre_backward, pre_optimizer_step.
     step_verdict: bool
@@ -50,7 +50,7 @@ class Agenda:
         waiting = [s for s in (*clippers, *steppers) if not s.options.get("queued")]
         # Those that may look at the gradients around the clip, or change them.
         watching = [s for s in waiting if s.verb == "wrap" or s in clippers]
-        # Whether a clip is a division. Where it happens does not change how that rounds.
+        # Whether clipping divides, as the fused kernel does, so that both round alike.
         self.divides = any(s.options.get("divides") for s in steppers)
         self.fetch_is_plain = all(s.verb == "default" for s in handlers(signals.fetch))
         self.norm_is_heard = bool(handlers(signals.grad_norm, "wrap", "replace") or bus.observer)
@@ -98,7 +98,7 @@ class Agenda:
 
 
 def agenda_of(bus: Bus) -> Agenda:
-    """That of the current plan."""
+    """The agenda of the bus's current plan. It is computed once for each plan."""
     plan = bus.plan
     agenda: Agenda = plan.derived or Agenda(bus)
     plan.derived = agenda

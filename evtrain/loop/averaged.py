@@ -98,7 +98,7 @@ def _divisors_of(node: Any, of_means: bool) -> Divisors:
 
 
 class MeanWatcher(TorchFunctionMode):
-    """The same where there is no graph: it follows the scalars as they are computed."""
+    """Finds divisors when there is no graph, by following scalars as they are computed."""
 
     def __init__(self) -> None:
         # The tensors are kept too, so that Python cannot reuse their ids.

@@ -13,7 +13,7 @@ from evtrain.parallel.layout import Layout, own_name
 
 
 class Changes:
-    """During training they wait in `pending`, so that one rank alone may ask."""
+    """During training, requests wait in `pending` until the next window, so one rank may ask."""
 
     def __init__(self, trainer: Job) -> None:
         self._trainer = trainer
@@ -25,7 +25,7 @@ class Changes:
         self._trained: set[str] = set()  # now or earlier; an exported adapter must hold these
 
     def note_start(self, layout: Layout) -> None:
-        """What trains when the model has just been prepared is the script's own choice."""
+        """Note what the script itself made trainable, which a checkpoint does not override."""
         self._at_first = {name: layout.parameters[name].requires_grad for name in layout.names}
 
     def note_trained(self) -> None:
@@ -43,7 +43,7 @@ class Changes:
         return {"frozen": self._frozen, "trainable": trainable, "trained": sorted(self._trained)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """What the run froze and thawed comes back. What this script began with stays."""
+        """Repeat what the saved run froze and unfroze. The rest stays as the script set it."""
         parameters = self._parameters()
         self._trained.update(state["trained"] or ())
         undone = self._at_first if self._trainer.state.step else {}

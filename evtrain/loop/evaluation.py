@@ -24,7 +24,7 @@ from evtrain.loop.metrics import means
 from evtrain.loop.modes import OptimizerModes, in_eval_mode
 from evtrain.loop.reporting import Reporter
 from evtrain.loop.weighing import MetricWeights, Weigher, Weight
-from evtrain.loop.window import Notes, Window, as_filler, form_window
+from evtrain.loop.window import Flags, Window, as_filler, form_window
 from evtrain.parallel.buffers import WindowBuffers
 from evtrain.torch_internals import COMPILED_CHILD
 
@@ -147,16 +147,16 @@ class Evaluation:
             except Abandoned as error:
                 fetched, stalled = [], error
             stop = stalled is not None or (work.validating and self._interrupts.terminated)
-            agenda, notes = agenda_of(trainer.bus), Notes(last=feed.ends_within(1), stop=stop)
+            agenda, flags = agenda_of(trainer.bus), Flags(last=feed.ends_within(1), stop=stop)
             window = form_window(
-                trainer.mesh, purpose, fetched, weigh, agenda, notes, feed.source.agreed
+                trainer.mesh, purpose, fetched, weigh, agenda, flags, feed.source.agreed
             )
-            if window.notes.stop:
+            if window.flags.stop:
                 raise stalled or Abandoned
             self._run_window(work, window, index)
-            feed.advance(1, window.fetched, window.notes.last)
+            feed.advance(1, window.fetched, window.flags.last)
             batches, weight = batches + window.fetched, weight + window.weight
-            if window.notes.last:
+            if window.flags.last:
                 break
         if not batches:
             raise feed.empty_error(f"data of {purpose}")

@@ -62,7 +62,8 @@ class TrainingData:
         self.in_fit = False
         # A loaded position, which waits for `fit` to bring the data.
         self._loaded: dict[str, Any] | None = None
-        # The same, until a window is to be trained from it: a fit may have nothing left to do.
+        # A loaded position that has not been checked against the data. That waits for the first
+        # window, since a fit may have nothing left to do.
         self.unconfirmed: dict[str, Any] | None = None
 
     def choose(self, data: Iterable[Any]) -> Feed:
@@ -101,7 +102,7 @@ class TrainingData:
     def check(
         self, state: dict[str, Any] | None, ranks: int, restart: bool
     ) -> dict[str, Any] | None:
-        """The position that so many data-parallel ranks stored, as this job can take it up."""
+        """Adapt a position that was saved by `ranks` data-parallel ranks to this job, or refuse."""
         if state is None:
             return None
         state["optional"], size = restart, self._trainer.mesh.data_size

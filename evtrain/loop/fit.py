@@ -19,6 +19,7 @@ from evtrain.loop.modes import OptimizerModes
 from evtrain.loop.reporting import Reporter
 from evtrain.loop.step import Step
 from evtrain.loop.training import Training
+from evtrain.loop.window import Window
 
 logger = logging.getLogger("evtrain")
 
@@ -53,9 +54,9 @@ class Fit:
         self._training.require_idle()
         self._epochs, self._steps, self._val_every = epochs, steps, val_every
         self._stopped = self._validated = self._terminated = False
-        # The moment at which a request to stop can ride on the next window's own message.
-        self._stop_rides_at: tuple[int, int] | None = None
-        # Its traceback keeps a stalled loader alive, whose end would hold the last save up.
+        # At this (step, epoch), the ranks may agree on stopping in the next window's message.
+        self._stop_deferred_at: tuple[int, int] | None = None
+        # Kept because its traceback holds a stalled loader, whose shutdown would delay the save.
         self._abandoned: BaseException | None = None
         self._check_arguments(val is not None)
         self._feed = self._data.choose(train)
@@ -125,7 +126,7 @@ class Fit:
         self._agree_to_stop()
         unseen = state.validated < state.step and not (self._val_every and self._validated)
         if self._val and unseen and trained and not self._stopped:
-            # The last weights deserve it, but a longer fit would not validate here: leave no mark.
+            # A longer fit would not validate here, so this validation must not change the run.
             with random_state_kept(self._trainer.device), suppress(Abandoned):
                 self._evaluation.evaluate(self._val, self._trainer.loss)
             if not state.validated:
@@ -141,36 +142,45 @@ class Fit:
         trainer, feed = self._trainer, self._feed
         if self._data.unconfirmed is not None:
             self._data.confirm(feed)
-        count, interrupts, rides = trainer.accumulate, self._interrupts, self._stop_rides_at
-        take_back = feed.bookmark() if rides or feed.source.resumable else None
+        count = trainer.accumulate
+        may_stop = self._stop_deferred_at or feed.source.resumable
+        take_back = feed.bookmark() if may_stop else None
         try:
-            try:
-                fetched, following = self._data.fetch(feed)
-                stop = bool(rides) and (interrupts.stop_requested or interrupts.terminated)
-            except Abandoned as error:
-                fetched, following, stop, self._abandoned = [], None, True, error
-            can_wait = trainer.world.size > 1 and feed.can_take_back(count + 1)
-            window = self._training.form_window(
-                "fit()", fetched, feed.ends_within(count), stop, can_wait, feed.source.agreed
-            )
+            window = self._next_window(count)
         except OutOfStep:  # a rank has given up its data where the others compare theirs
-            if not interrupts.any_rank_terminated():
+            if not self._interrupts.any_rank_terminated():
                 raise
             window = None
-        if window is None or window.notes.stop:
+        if window is None or window.flags.stop:
             self._stopped = True
             if take_back:
                 take_back()
             return
-        window.following, notes = following, window.notes
+        flags = window.flags
         if window.fetched:
-            self._step.run(window, lambda: feed.advance(count, window.fetched, notes.last))
-            self._stop_rides_at = self._state.moment if notes.next_can_wait else None
+            self._step.run(window, lambda: feed.advance(count, window.fetched, flags.last))
+            self._stop_deferred_at = self._state.moment if flags.next_can_wait else None
         elif trainer.world.any(feed.position):
             feed.advance(0, 0, last=True)
         else:
             feed.end()
             raise feed.empty_error("training data")
+
+    def _next_window(self, count: int) -> Window:
+        feed, interrupts = self._feed, self._interrupts
+        try:
+            fetched, following = self._data.fetch(feed)
+        except Abandoned as error:
+            fetched, following, stop, self._abandoned = [], None, True, error
+        else:
+            is_asked = interrupts.stop_requested or interrupts.terminated
+            stop = is_asked and self._stop_deferred_at is not None
+        can_wait = self._trainer.world.size > 1 and feed.can_take_back(count + 1)
+        window = self._training.form_window(
+            "fit()", fetched, feed.ends_within(count), stop, can_wait, feed.source.agreed
+        )
+        window.following = following
+        return window
 
     def _begin_epoch(self) -> None:
         if self._feed.source.one_shot and self._feed.passes:
@@ -210,11 +220,11 @@ class Fit:
         )
 
     def _should_stop(self) -> bool:
-        """Any handler may have asked, so the ranks agree before a fetch that cannot be undone."""
+        """One rank alone may have asked, so all agree before a fetch that cannot be undone."""
         if self._trainer.world.size == 1:
             return self._interrupts.stop_requested or self._interrupts.terminated
-        if self._stop_rides_at != self._state.moment:
-            self._stop_rides_at = None
+        if self._stop_deferred_at != self._state.moment:
+            self._stop_deferred_at = None
             self._agree_to_stop()
         return self._stopped
 
@@ -239,7 +249,7 @@ class Fit:
         )
 
     def _last_step(self, event: FitEvent) -> int:
-        """With data of their own, the ranks go on until the longest has ended."""
+        """If each rank has its own data, all go on until the longest data has ended."""
         ends = self._trainer.world.distinct("planning the schedule", event.last_step)
         if None in ends:
             raise ConfigError(

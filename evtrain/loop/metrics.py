@@ -57,7 +57,7 @@ class Meter:
             raise ConfigError(f"The name of a metric must be a string, not {name!r}.")
         if isinstance(value, Tensor) and value.numel() == 1:
             self.add(name, value.detach().clone().reshape(()))
-        elif isinstance(value, Real):
+        elif isinstance(value, Real) or getattr(value, "ndim", None) == 0:  # as from NumPy
             self.add(name, float(value))
         else:
             raise ConfigError(
@@ -69,14 +69,21 @@ class Meter:
         if isinstance(output, Tensor) and not output.ndim:
             self.add(f"{prefix}loss", output.detach())
         elif isinstance(output, Mapping):
-            for name, value in output.items():
-                is_scalar = isinstance(value, Real) or (
-                    isinstance(value, Tensor) and not value.ndim
-                )
-                if is_scalar or name == "loss":
-                    self.log(f"{prefix}{name}", value)
+            for name, value in scalars_of(output):
+                self.log(f"{prefix}{name}", value)
         else:
             self.log(f"{prefix}loss", output)
+
+
+def scalars_of(output: Any) -> list[tuple[str, Any]]:
+    """A loss function's loss, and the other single numbers in its mapping, by name."""
+    if not isinstance(output, Mapping):
+        return [("loss", output)]
+    return [
+        (name, value)
+        for name, value in output.items()
+        if name == "loss" or isinstance(value, Real) or getattr(value, "ndim", None) == 0
+    ]
 
 
 def describe(value: object) -> str:
@@ -120,7 +127,7 @@ def _totals(samples: Mapping[Key, Samples]) -> dict[Key, list[float]]:
 
 
 def sums(samples: Mapping[Key, Samples], mesh: Mesh | None = None) -> dict[Key, list[float]]:
-    """The same over the data-parallel ranks, whose keys may differ, or on this one."""
+    """Each key's weighted sum and total weight: over the ranks of `mesh`, or on this rank."""
     own = _totals(samples)
     return own if mesh is None else mesh.fold("reducing metrics", own, _added)
 

@@ -32,33 +32,33 @@ class PretrainedParts:
     """The parts of a model that are in eval mode only because `from_pretrained` left them so."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._asleep = {} if _all_in_eval_mode(model) else dict(_loaded_in_eval_mode(model))
-        # A later `eval()` is the user's word, but would change nothing that could be seen. So
-        # until training begins, one layer that acts alike in both modes is in training mode.
-        self._witnesses = {
+        self._in_eval = {} if _all_in_eval_mode(model) else dict(_loaded_in_eval_mode(model))
+        # If the user calls `eval()` on such a part, it must stay so, but that call would leave no
+        # sign. So until training begins, one layer that ignores its mode is set to training mode.
+        self._markers = {
             part: layer
-            for part in self._asleep
+            for part in self._in_eval
             for layer in part.modules()
             if type(layer) in (nn.Linear, nn.Conv2d, nn.ModuleList)
         }
-        for layer in self._witnesses.values():
+        for layer in self._markers.values():
             layer.training = True
 
-    def wake(self) -> None:
-        """Put those that now hold something trainable in training mode."""
-        for part, holder in list(self._asleep.items()):
-            witness = self._witnesses.pop(part, None)
-            if part.training or (witness is not None and not witness.training):
-                del self._asleep[part]
+    def enter_training_mode(self) -> None:
+        """Switch the parts that now hold something trainable."""
+        for part, holder in list(self._in_eval.items()):
+            marker = self._markers.pop(part, None)
+            if part.training or (marker is not None and not marker.training):
+                del self._in_eval[part]
             elif any(parameter.requires_grad for parameter in holder.parameters()):
-                del self._asleep[part]
+                del self._in_eval[part]
                 part.train()
-            elif witness is not None:
-                witness.training = False
+            elif marker is not None:
+                marker.training = False
 
 
 def _loaded_in_eval_mode(holder: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """The outermost ones, each with the module that holds what is trained for it."""
+    """The outermost pretrained parts, each with the module that holds its trained parameters."""
     # peft keeps a trained prompt beside its base model, not inside.
     part: Any = getattr(type(holder), "get_base_model", lambda own: own)(holder)
     # One that was built from its config has no path, and began in training mode.
@@ -70,7 +70,7 @@ def _loaded_in_eval_mode(holder: nn.Module) -> Iterator[tuple[nn.Module, nn.Modu
 
 
 def enter_training_mode(model: nn.Module) -> None:
-    """Modes are the user's, unless the whole model is in eval mode."""
+    """Switch a model that is wholly in eval mode. A mix of modes is taken to be on purpose."""
     if _all_in_eval_mode(model):
         model.train()
 

@@ -278,7 +278,7 @@ class Persistence:
         values.per_rank = own["user"]
         event = CheckpointEvent(**event_fields(trainer), path=str(reader.folder), checkpoint=values)
         trainer.bus.plan.emit[signals.on_load](event)
-        randomness.part_ways(trainer.mesh.data_rank, trainer.device)
+        randomness.seed_each_rank(trainer.mesh.data_rank, trainer.device)
         # A rank that the saving run lacked borrows another's state only if they were seeded alike.
         seeded_alike = not self._world.any(
             self._world.broadcast(seed := torch.initial_seed()) != seed

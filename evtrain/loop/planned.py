@@ -136,7 +136,7 @@ class Planned:
             self.scheduler.load_state_dict(stored)
 
     def _advance(self, update: int) -> None:
-        if hasattr(self.scheduler, "step_update"):  # timm's are told the time
+        if hasattr(self.scheduler, "step_update"):  # timm's take the count
             self.scheduler.step_update(update)
         else:
             self.scheduler.step()

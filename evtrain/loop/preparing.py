@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from torch.nn.parameter import is_lazy
 
 from evtrain import signals
-from evtrain.distributed.randomness import part_ways
+from evtrain.distributed.randomness import seed_each_rank
 from evtrain.errors import ConfigError
 from evtrain.events import InitializeEvent, PrepareEvent
 from evtrain.loop.agenda import agenda_of
 from evtrain.loop.checks import check_optimizers
-from evtrain.loop.companions import share_generators
 from evtrain.loop.job import Job, event_fields
+from evtrain.loop.model_group import share_generators
 from evtrain.loop.packing import keep_sequences_apart
 from evtrain.parallel.buffers import WindowBuffers
 from evtrain.parallel.layout import Layout, own_name
@@ -42,7 +42,7 @@ def prepare(trainer: Job) -> Layout:
     else:
         move_state(layout, dtypes)
     WindowBuffers(trainer.model).agree(trainer.mesh)
-    part_ways(trainer.mesh.data_rank, trainer.device)
+    seed_each_rank(trainer.mesh.data_rank, trainer.device)
     share_generators(trainer.mesh)
     return layout
 

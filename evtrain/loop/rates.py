@@ -25,9 +25,11 @@ def set_rate(group: dict[str, Any], rate: float, key: str = "lr") -> None:
 
 def rescale(optimizers: Sequence[Optimizer], schedulers: Iterable[Any], factor: float) -> None:
     """Multiply these optimizers' rates, and every rate that their schedulers work from."""
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        for key in group.keys() & GROUP_RATES:
-            group[key] *= factor  # in place, if it is a tensor
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    # All are read before any is set, since groups may share one tensor as their rate.
+    rates = [(g, key, float(g[key])) for g in groups for key in g.keys() & GROUP_RATES]
+    for group, key, rate in rates:
+        set_rate(group, rate * factor, key)
     waiting = list(schedulers)
     while waiting:
         scheduler = waiting.pop()

@@ -29,7 +29,7 @@ class _Row:
     averaged: set[str] = field(default_factory=set)
 
     def add(self, name: str, total: float, weight: float, of_batches: bool, dropped: bool) -> None:
-        """Values of batches are averaged, less dropped windows. Of the rest, the latest stands."""
+        """Average the values of batches, leaving out dropped windows. Keep the latest of others."""
         if name not in self.averaged:
             self.sums[name] = total, weight
             if of_batches and not dropped:

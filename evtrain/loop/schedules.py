@@ -20,16 +20,16 @@ class Schedule:
     scheduler: Any
     cadence: Literal["update", "epoch", "metric"]
     metric: str = "val/loss"
-    # For a scheduler like timm's, which is told the time: updates, and epochs or validations.
+    # For a scheduler that `takes_step_count`: the updates, and the epochs or validations, so far.
     counts: list[int] = field(default_factory=lambda: [0, 0])
 
     @property
-    def is_told_the_time(self) -> bool:
-        """Such a scheduler hears of both updates and epochs, and knows which it goes by."""
+    def takes_step_count(self) -> bool:
+        """timm's schedulers are given the counts of both updates and epochs, and use one."""
         return hasattr(self.scheduler, "step_update")
 
     def step(self, *metric: float) -> None:
-        if self.is_told_the_time:
+        if self.takes_step_count:
             self.counts[1] += 1
             self.scheduler.step(self.counts[1], *metric)
         else:
@@ -37,7 +37,7 @@ class Schedule:
 
 
 def per_epoch(scheduler: Any) -> Schedule:
-    """Step this scheduler after each epoch, not after each update."""
+    """Wrap a scheduler for `scheduler=`, so that it steps after each epoch, not each update."""
     return Schedule(scheduler, "metric" if isinstance(scheduler, ReduceLROnPlateau) else "epoch")
 
 
@@ -136,7 +136,7 @@ class Schedules:
             # One that names no optimizer goes with the first.
             if getattr(scheduler, "optimizer", self._optimizers[0]) not in phase.optimizers:
                 continue
-            if schedule.is_told_the_time:
+            if schedule.takes_step_count:
                 schedule.counts[0] += 1
                 scheduler.step_update(schedule.counts[0])
             elif schedule.cadence == "update":
@@ -153,7 +153,7 @@ class Schedules:
     def after_epoch(self) -> None:
         for schedule in self.all:
             cadence = schedule.cadence
-            if cadence == "epoch" or (cadence == "update" and schedule.is_told_the_time):
+            if cadence == "epoch" or (cadence == "update" and schedule.takes_step_count):
                 schedule.step()
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
@@ -170,11 +170,11 @@ def _require_steppable(schedule: Schedule) -> None:
     waits = any(
         isinstance(part, ReduceLROnPlateau) for part in getattr(scheduler, "__dict__", {}).values()
     )
-    if waits and schedule.is_told_the_time and not has_metric:
+    if waits and schedule.takes_step_count and not has_metric:
         raise ConfigError(
             f'{name} steps on a metric. Pass evtrain.on_metric(scheduler, "val/...").'
         )
-    arguments = ["epoch"] * schedule.is_told_the_time + ["metric"] * has_metric
+    arguments = ["epoch"] * schedule.takes_step_count + ["metric"] * has_metric
     if (signature := unfit_signature(scheduler.step, *arguments)) is not None:
         raise ConfigError(
             f"{name}.step takes {signature}, and would be given ({', '.join(arguments)}). Use "

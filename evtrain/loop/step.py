@@ -59,9 +59,9 @@ class Step:
         self._window, self._needs, self._layout = window, window.needs, trainer.layout
         self._agenda = agenda_of(trainer.bus)
         self._plan = plan = self._agenda.plan
-        if window.notes.changes:
+        if window.flags.changes:
             self._changes.apply()
-        if window.notes.buffers:
+        if window.flags.buffers:
             self.buffers.agree(trainer.mesh)
         logged, updates = reporter.meter.samples, state.updates
         event = StepEvent(
@@ -83,7 +83,7 @@ class Step:
             else:
                 self._run_phases(event)
         except BaseException:
-            # The window has either happened or not, so that another fit can follow.
+            # The window counts if its update was applied, so that another fit can follow.
             if state.updates > updates:
                 self._count(advance)
             self._interrupts.holding = self.under_way = False
@@ -91,7 +91,7 @@ class Step:
             self._undo()
             raise
         self._count(advance)
-        # Or two windows would be alive while the next is fetched. The event keeps its own list.
+        # Free the batches before the next ones are fetched. The event keeps its own list.
         self._batches: list[object] = []
         window.batches, window.fillers = [], ()
         reporter.keep(dropped := event.reason is not None)
@@ -101,7 +101,7 @@ class Step:
         except BaseException:
             reporter.discard()
             raise
-        reporter.after_window(logged, dropped, window.notes.metrics)
+        reporter.after_window(logged, dropped, window.flags.metrics)
         return logged
 
     def _run_phases(self, event: StepEvent) -> None:
@@ -158,7 +158,7 @@ class Step:
         if layout.version != self._version:
             self._version = layout.version
             self._changes.note_trained()
-            self.pretrained.wake()
+            self.pretrained.enter_training_mode()
             self.buffers.find()
         layout.drop_gradients()
         if self._needs.undo:
@@ -168,7 +168,7 @@ class Step:
         self._batches, self._weights = [*window.batches, *window.fillers], window.weights
         if event.pieces > 1:
             self._batches, self._weights = in_pieces(window, event.pieces, self.weigher.weigh)
-        if window.notes.weights:
+        if window.flags.weights:
             # Counted now, since the loss function may take its batch apart.
             real = self._batches[: len(self._weights)]
             self._tallies = [list(map(self.weigher.tally, each)) for each in (window.batches, real)]
@@ -213,7 +213,7 @@ class Step:
 
     def forward_and_backward(self, event: BatchEvent) -> None:
         plan = self._agenda.filler_plan if event.filler else self._plan
-        event.eager |= (checking := self._window.notes.weights)
+        event.eager |= (checking := self._window.flags.weights)
         plan.run[signals.forward](event)
         if checking:
             self._check_weights(event)
@@ -262,7 +262,7 @@ class Step:
     def _check_weights(self, event: BatchEvent) -> None:
         """Before a window's first backward pass, weigh it by what its loss has averaged."""
         window, meter, (whole, pieces) = self._window, self._reporter.meter, self._tallies
-        window.notes.weights = False
+        window.flags.weights = False
         divisors = divisors_in_graph(check_loss(event.loss, event.output))
         watched = {} if event.filler else pieces[event.index]
         if not (change := self.weigher.settle(self._trainer.mesh, watched, divisors, whole)):
@@ -317,7 +317,7 @@ class Step:
         )
 
     def _closure(self) -> Tensor:
-        """The same passes at the weights as they are now, past no guard. Nothing is logged."""
+        """Run the window again at the current weights, without guards and without logging."""
         verdict, update = self._verdict, self._new_update()
         self._verdict = verdict
         with self._reporter.apart():

@@ -106,7 +106,7 @@ class Sweep:
             window = self.training.form_window("find_lr()", fetched, feed.ends_within(count))
             if not window.fetched and not trainer.world.any(feed.position):
                 raise feed.empty_error("data of find_lr()")
-            feed.advance(count, window.fetched, window.notes.last)
+            feed.advance(count, window.fetched, window.flags.last)
             if window.weight:
                 logged = means(self.step.run(window, lambda: None), trainer.mesh)
                 yield logged.get(f"{trainer.phases[0].prefix}loss", math.nan)

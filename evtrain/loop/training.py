@@ -7,7 +7,7 @@ from evtrain import signals
 from evtrain.bus import Signal
 from evtrain.bus.dispatch import nobody
 from evtrain.checkpoint.writer import Writer
-from evtrain.distributed.randomness import part_ways
+from evtrain.distributed.randomness import seed_each_rank
 from evtrain.errors import ConfigError
 from evtrain.events import ExceptionEvent, TurnEvent
 from evtrain.loop.agenda import agenda_of
@@ -17,7 +17,7 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.metrics import LazyMeans, means
 from evtrain.loop.modes import OptimizerModes, enter_training_mode
 from evtrain.loop.step import Step
-from evtrain.loop.window import Notes, Window, form_window
+from evtrain.loop.window import Flags, Window, form_window
 
 
 class Training:
@@ -41,10 +41,10 @@ class Training:
 
     def begin(self) -> None:
         self._trainer.layout.catch_up()
-        part_ways(self._trainer.mesh.data_rank, self._trainer.device)
+        seed_each_rank(self._trainer.mesh.data_rank, self._trainer.device)
         self._changes.training = True
         enter_training_mode(self._trainer.model)
-        self._step.pretrained.wake()
+        self._step.pretrained.enter_training_mode()
 
     def end(self) -> None:
         self._changes.training = False
@@ -70,12 +70,12 @@ class Training:
         agenda = agenda_of(trainer.bus)
         changes = bool(self._changes.pending)
         due = agenda.needs.metrics and agenda.metrics_due(trainer.state.step + 1)
-        notes = Notes(last, changes, due, stop, next_can_wait and agenda.fetch_is_plain)
+        flags = Flags(last, changes, due, stop, next_can_wait and agenda.fetch_is_plain)
         weigher = self._step.weigher
-        notes.weights = weigher.wants_check(fetched)
-        notes.buffers = trainer.mesh.data_size > 1 and self._step.buffers.unagreed()
+        flags.weights = weigher.wants_check(fetched)
+        flags.buffers = trainer.mesh.data_size > 1 and self._step.buffers.unagreed()
         return form_window(
-            trainer.mesh, purpose, fetched, weigher.weigh, agenda, notes, same_samples
+            trainer.mesh, purpose, fetched, weigher.weigh, agenda, flags, same_samples
         )
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
@@ -108,7 +108,7 @@ class Training:
 
 
 def announce_error(trainer: Job, writer: Writer, error: BaseException) -> None:
-    """Run every listener of `on_exception`. Their own errors become notes on this one."""
+    """Run every listener of `on_exception`. Their own errors become flags on this one."""
     event = ExceptionEvent(**event_fields(trainer), error=error)
     try:
         writer.wait()

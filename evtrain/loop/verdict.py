@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ def agreed_veto(world: World, reason: str | None) -> str | None:
 
 
 def reads_freely(trainer: Job) -> bool:
-    """A CPU has no queue to keep full, so its host reads first, unless it is told otherwise."""
+    """Whether reading a tensor costs nothing. That is so on a CPU, which has no queue of work."""
     kernel = trainer.declared(UpdateKernel)
     return trainer.device.type == "cpu" and not (kernel and kernel.queue_on_cpu)
 
@@ -46,6 +46,15 @@ def explain_order(trainer: Job, norm_reader: Subscription | None) -> str:
     if reason := next(filter(None, reasons), None):
         return f"after the host has read the verdict, because {reason}"
     return "queued before the host reads the verdict, unless a guard reads event.grad_norm"
+
+
+class _Vote(NamedTuple):
+    """What one rank tells the others after its guards have run."""
+
+    reason: str | None  # for a veto that its host already knows of
+    waits: bool  # it could queue the update before it reads its guards' answers
+    has_flag: bool  # some answer is a tensor on the device
+    is_shared: bool  # that tensor is the same on all ranks
 
 
 class Verdict:
@@ -99,15 +108,11 @@ class Verdict:
         waits, flag = may_wait and self.reader is None and not self._host_knows, self._any_flag
         if agree and self._world.size > 1:
             is_shared = norms_agree and flag is not None and not self._own_flags
-            own = (None if waits else self._own_reason(), waits, flag is not None, is_shared)
-            ranks = self._world.distinct("agreeing a veto", own)
-            reasons, waiting, flagged, shared = zip(*ranks, strict=True)
-            if not all(waiting) or not any(flagged):
-                reason = _joined(reasons)
-                if any(map(all, zip(waiting, flagged, strict=True))):
-                    reason = agreed_veto(self._world, self._own_reason() if waits else own[0])
-                return self._settle(reason)
-            if not all(shared):
+            own = _Vote(None if waits else self._own_reason(), waits, flag is not None, is_shared)
+            votes = self._world.distinct("agreeing a veto", own)
+            if not all(vote.waits for vote in votes) or not any(vote.has_flag for vote in votes):
+                return self._settle(self._agree_on_host(own, votes))
+            if not all(vote.is_shared for vote in votes):
                 flag = self._agree_on_device()
         if not waits or flag is None:
             return self._settle(self._own_reason())
@@ -126,6 +131,11 @@ class Verdict:
             return self._settle(self._own_reason())
         is_vetoed = self._of_all_ranks.read()
         return self._settle(agreed_veto(self._world, self._own_reason()) if is_vetoed else None)
+
+    def _agree_on_host(self, own: _Vote, votes: list[_Vote]) -> str | None:
+        if any(vote.waits and vote.has_flag for vote in votes):  # it has not read its flag yet
+            return agreed_veto(self._world, self._own_reason() if own.waits else own.reason)
+        return _joined(vote.reason for vote in votes)
 
     def _agree_on_device(self) -> Tensor:
         votes = torch.zeros((), dtype=torch.float32, device=self._gradients.reading().tensor.device)

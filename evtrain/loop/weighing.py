@@ -1,9 +1,8 @@
 """A batch's weight: the user's own, or a count that is checked against what the loss averaged."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
-from numbers import Real
 from typing import Any, Literal
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from evtrain.data.batches import Count, count_rows, default_weight, token_counts
 from evtrain.distributed.mesh import Mesh
 from evtrain.errors import ConfigError, check_function, unknown
 from evtrain.loop.averaged import Divisors, MeanWatcher
-from evtrain.loop.metrics import Meter
+from evtrain.loop.metrics import Meter, scalars_of
 
 Weight = Callable[[Any], float] | Literal["rows", "tokens"] | None
 # What a batch would weigh, by each way of counting. The way in use comes first.
@@ -23,7 +22,7 @@ _NAMED = {None: default_weight, "rows": count_rows, "tokens": token_weight}
 
 
 class Weigher:
-    """`weigh(batch)` gives the weight. It is `settled` once a loss has borne it out."""
+    """`weigh(batch)` gives the weight. It is `settled` once a loss has confirmed the count."""
 
     def __init__(self, given: Weight) -> None:
         self.given = given
@@ -40,7 +39,7 @@ class Weigher:
         self.chosen: Count | str = "default"
 
     def wants_check(self, batches: list[Any]) -> bool:
-        """In the first windows, and later if the choice, so far of no account, comes to matter."""
+        """True in the first windows, and later if rows and tokens stop being in proportion."""
         if self._checks:
             self._checks -= 1
             return any(map(token_counts, batches))
@@ -49,7 +48,7 @@ class Weigher:
         return any(self.weigh(batch) != self._per_row * count_rows(batch) for batch in batches)
 
     def tally(self, batch: Any) -> Tally:
-        """It is empty for a batch that has only its rows to count."""
+        """The batch's weight by each way of counting. It is empty if only rows can be counted."""
         counts: Tally = {count: count(batch) or 0 for count in token_counts(batch)}
         if not counts:
             return {}
@@ -70,8 +69,8 @@ class Weigher:
         else:
             self.weigh = count_rows if way == "rows" else self._first
 
-    def rivals(self, tally: Tally) -> list[Count | str]:
-        """The ways of counting that must give one result, while nothing has settled it."""
+    def alternatives(self, tally: Tally) -> list[Count | str]:
+        """The plausible ways of counting. Until one is confirmed, all must give the same result."""
         labels = [way for way in tally if isinstance(way, Count) and way.is_of_labels]
         if self.given is None:
             return ["default", "rows", *labels] if labels else []
@@ -95,7 +94,7 @@ class Weigher:
                 is_new = way != self.chosen
                 self.choose(way)
                 return (way, sum(tally[way] for tally in window)) if is_new else None
-        for way in () if self.settled or not all(window) else self.rivals(window[0]):
+        for way in () if self.settled or not all(window) else self.alternatives(window[0]):
             first = window[0]
             if way == "rows" and len(window) > 1:
                 self._per_row = first["default"] / first["rows"]
@@ -139,17 +138,21 @@ class MetricWeights:
             # What comes beside a loss is weighted like it, unless Python has worked it out.
             follows = "loss" in weights and (self._is_loss or isinstance(value, Tensor))
             if name not in weights and not follows and not (self._is_loss and weigher.settled):
-                for index, way in enumerate(weigher.rivals(tally)):
+                for index, way in enumerate(weigher.alternatives(tally)):
                     meter.weight, self._in_doubt = tally[way], True
                     meter.log(f"{name}\0{index}", value)
         meter.weight = base
 
     def decided(self, means: dict[str, float]) -> dict[str, float]:
-        """The means without their rivals, which must all have come to the same."""
+        """The means without their alternatives, which must all have come to the same."""
         for key, mean in means.items():
-            name, is_rival, _ = key.partition("\0")
+            name, is_alternative, _ = key.partition("\0")
             first = means.get(f"{name}\0{0}", mean)
-            if is_rival and not math.isclose(mean, first, rel_tol=1e-6) and math.isfinite(first):
+            if (
+                is_alternative
+                and not math.isclose(mean, first, rel_tol=1e-6)
+                and math.isfinite(first)
+            ):
                 raise undecided(repr(name), "Trainer" if self._is_loss else "evaluate")
         return {name: mean for name, mean in means.items() if "\0" not in name}
 
@@ -169,13 +172,3 @@ def undecided(subject: str, call: str) -> ConfigError:
         f'what {subject} is a mean over. Pass weight="rows", weight="tokens" or a function '
         f"weight(batch) to {call}()."
     )
-
-
-def scalars_of(output: Any) -> Iterable[tuple[str, Any]]:
-    if not isinstance(output, Mapping):
-        return [("loss", output)]
-    return [
-        (name, value)
-        for name, value in output.items()
-        if name == "loss" or isinstance(value, Real) or getattr(value, "ndim", None) == 0
-    ]

@@ -14,30 +14,30 @@ from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.randomness import random_state_kept
 from evtrain.errors import ConfigError
 from evtrain.loop.agenda import Agenda, Needs
-from evtrain.loop.companions import imbalance, share_batches
 from evtrain.loop.job import Job
+from evtrain.loop.model_group import mismatch, share_batches
 from evtrain.parallel.buffers import out_of_shared_statistics
 
 
 @dataclass(slots=True)
-class Notes:
-    """What else rides on the window's message, to save one of its own."""
+class Flags:
+    """Facts that the ranks agree in the window's message, so that they need no message each."""
 
     last: bool = False  # the data ends here
     changes: bool = False  # freeze, unfreeze or set_lr has been called
     metrics: bool = False  # a listener of on_metrics is due after this window
-    stop: bool = False  # asked for since the last window, and so this one is not to run
+    stop: bool = False  # a stop was requested after the last window, so this one does not run
     next_can_wait: bool = False  # the next window can be fetched, and then left for later
-    weights: bool = False  # the way they were counted is still to be checked against the loss
-    buffers: bool = False  # some have joined or changed that the ranks have not agreed on
+    weights: bool = False  # the way of counting weights must be checked against the loss
+    buffers: bool = False  # buffers were added or changed, and may differ between the ranks
 
     @classmethod
-    def of_all(cls, ranks: Sequence[tuple[Any, ...]]) -> "Notes":
+    def of_all(cls, ranks: Sequence[tuple[Any, ...]]) -> "Flags":
         last, changes, due, stop, can_wait, *checks = zip(*ranks, strict=True)
         return cls(all(last), any(changes), any(due), any(stop), all(can_wait), *map(any, checks))
 
 
-_fields_of = attrgetter(*Notes.__match_args__)
+_fields_of = attrgetter(*Flags.__match_args__)
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ class Window:
     weights: list[float]
     weight: float  # over all ranks
     fetched: int  # batches that all ranks took from the data, those of weight zero included
-    notes: Notes
+    flags: Flags
     needs: Needs
     fillers: Sequence[Any] = ()  # sound batches to run at weight zero, to keep pace with the others
     leader: int = 0  # the first data-parallel rank with a batch of its own
@@ -61,7 +61,7 @@ def form_window(
     fetched: list[Any],
     weigh: Callable[[Any], float],
     agenda: Agenda,
-    notes: Notes,
+    flags: Flags,
     same_samples: bool = False,
     compare: bool = True,
 ) -> Window:
@@ -76,28 +76,28 @@ def form_window(
             weights.append(weight)
     world = mesh.world
     if world.size == 1:
-        return Window(batches, weights, sum(weights), len(fetched), notes, agenda.needs)
+        return Window(batches, weights, sum(weights), len(fetched), flags, agenda.needs)
 
     # Ranks that share a model have the same batches, so the first speaks for them.
     counted, count = not mesh.model_rank, len(batches)
     sizes = (
         sum(weights) * counted,
         len(fetched) * counted,
-        imbalance(mesh, fetched) if compare else 0,
+        mismatch(mesh, fetched) if compare else 0,
         count,
         count,
         mesh.data_rank if count else mesh.data_size,
     )
-    own = (sizes, _fields_of(notes), tuple(agenda.needs), agenda.digest)
-    (weight, taken, unlike, fewest, most, leader), all_notes, needs, digest = world.fold(
+    own = (sizes, _fields_of(flags), tuple(agenda.needs), agenda.digest)
+    (weight, taken, unlike, fewest, most, leader), all_flags, needs, digest = world.fold(
         purpose, own, _merged
     )
     if digest is None:
         world.require_equal("stage handlers", agenda.structure)
-    window = Window(batches, weights, weight, taken, Notes(*all_notes), Needs(*needs))
-    if unlike and not window.notes.stop:
+    window = Window(batches, weights, weight, taken, Flags(*all_flags), Needs(*needs))
+    if unlike and not window.flags.stop:
         fetched = share_batches(mesh, fetched, same_samples)
-        return form_window(mesh, purpose, fetched, weigh, agenda, notes, compare=False)
+        return form_window(mesh, purpose, fetched, weigh, agenda, flags, compare=False)
     if window.weight:
         window.leader, example = leader, batches[0] if batches else None
         if not fewest:
@@ -112,12 +112,12 @@ def form_window(
 
 
 def _merged(lower: Any, higher: Any) -> Any:
-    """Two parts of a window's message, which has the same size for any number of ranks."""
-    sizes, notes, needs, digests = zip(lower, higher, strict=True)
+    """Merge two ranks' messages into one of the same size."""
+    sizes, flags, needs, digests = zip(lower, higher, strict=True)
     weights, taken, unlike, fewest, most, leaders = zip(*sizes, strict=True)
     return (
         (sum(weights), sum(taken), sum(unlike), min(fewest), max(most), min(leaders)),
-        notes[0] if notes[0] == notes[1] else _fields_of(Notes.of_all(notes)),
+        flags[0] if flags[0] == flags[1] else _fields_of(Flags.of_all(flags)),
         needs[0] if needs[0] == needs[1] else tuple(Needs.of_all(needs)),
         digests[0] if digests[0] == digests[1] else None,
     )
@@ -140,7 +140,7 @@ def in_pieces(
 
 @contextmanager
 def as_filler(trainer: Job) -> Iterator[None]:
-    """What runs inside draws no random number, and gives other ranks no rows to gather."""
+    """Run a filler batch: restore the generators after it, and hide its rows from other ranks."""
     trainer.world.filling = True
     try:
         with random_state_kept(trainer.device), out_of_shared_statistics(trainer.model):

@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from evtrain.bus import Point, marked_handlers
+from evtrain.concerns import Resumable
 from evtrain.errors import ConfigError, unknown
 
 logger = logging.getLogger("evtrain")
@@ -95,6 +96,20 @@ def choose(packs: Any, without: str | Iterable[str]) -> list[Pack]:
                 if kinds.isdisjoint(map(type, default.declarations()))
             ]
     return chosen
+
+
+def declarations_of(packs: list[Pack], declarers: dict[type, Pack]) -> dict[type, object]:
+    """What these packs declare, by kind. `declarers` notes who did, since only one pack may."""
+    declared: dict[type, object] = {}
+    for pack in packs:
+        for declaration in pack.declarations():
+            kind = type(declaration)
+            if declarers.setdefault(kind, pack) is not pack and kind is not Resumable:
+                raise ConfigError(
+                    f"{declarers[kind]!r} and {pack!r} both declare {kind.__name__}. Keep one."
+                )
+            declared[kind] = declaration
+    return declared
 
 
 def with_trace_from_environment(packs: list[Pack]) -> list[Pack]:

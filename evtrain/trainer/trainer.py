@@ -11,14 +11,11 @@ from torch.optim import Optimizer
 from evtrain import signals
 from evtrain.bus import Bus, Point, Signal, Stage, Verbs
 from evtrain.bus.subscription import pack_names
-from evtrain.checkpoint.writer import Writer
-from evtrain.concerns import ModelParallel, Resumable, Sharding
-from evtrain.data.transfer import Transfer
+from evtrain.concerns import ModelParallel, Sharding
 from evtrain.distributed.mesh import Mesh
 from evtrain.distributed.world import world
 from evtrain.errors import ConfigError, Terminated, check_function, printable
 from evtrain.events import LossFunction
-from evtrain.loop.changes import Changes
 from evtrain.loop.checks import (
     check_model,
     check_optimizers,
@@ -27,27 +24,27 @@ from evtrain.loop.checks import (
     per_rank_count,
     require_optimizers,
 )
-from evtrain.loop.evaluation import Evaluation, plain_call
+from evtrain.loop.evaluation import plain_call
 from evtrain.loop.exporting import export
-from evtrain.loop.feeding import TrainingData, read_batches
-from evtrain.loop.fit import Fit
 from evtrain.loop.history import History
-from evtrain.loop.interrupts import Interrupts
 from evtrain.loop.job import State, event_fields
-from evtrain.loop.modes import OptimizerModes
-from evtrain.loop.persistence import Persistence
 from evtrain.loop.phases import Paced, all_losses, form_phases
-from evtrain.loop.preparing import initialize_module, place_model, prepare
-from evtrain.loop.reporting import Reporter
+from evtrain.loop.preparing import prepare
 from evtrain.loop.schedules import Schedules
-from evtrain.loop.step import Step
-from evtrain.loop.sweep import RateSweep, Sweep
-from evtrain.loop.training import Training, announce_error
+from evtrain.loop.sweep import RateSweep
+from evtrain.loop.training import announce_error
 from evtrain.loop.verdict import agreed_veto, explain_order
 from evtrain.loop.weighing import Weigher, Weight
 from evtrain.parallel.layout import Layout
 from evtrain.parallel.state_dicts import full_state_dict
-from evtrain.trainer.packs import DEFAULT_PACKS, Pack, choose, with_trace_from_environment
+from evtrain.trainer.packs import (
+    DEFAULT_PACKS,
+    Pack,
+    choose,
+    declarations_of,
+    with_trace_from_environment,
+)
+from evtrain.trainer.parts import Parts
 
 T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -96,7 +93,7 @@ class Trainer(Verbs):
         self._window = window
         self.phases = form_phases(loss, optimizer)
         self.model, self.loss, self.accumulate = model, all_losses(self.phases), accumulate
-        self._weigher = weigher = Weigher(weight)
+        weigher = Weigher(weight)
         self.weight: Callable[[Any], float] = lambda batch: weigher.weigh(batch)
         listed = [each for phase in self.phases for each in phase.optimizers]
         require_optimizers(listed)
@@ -111,9 +108,11 @@ class Trainer(Verbs):
         self.declarations: dict[type, object] = {}
         self.mesh = Mesh(self.world)
         self.prepared = False
-        self._calls = 0  # public ones that are under way, one inside another
+        self._calls = 0  # how many public calls are running, one inside another
         self._collected: list[tuple[str, Any]] | None = None
-        self._assemble_loop()
+        self._parts = Parts(self, weigher)
+        for stage, handler in self._parts.default_handlers().items():
+            self.bus.attach("default", stage, {}, handler)
         self.packs: list[Pack] = []
         self._declarers: dict[type, Pack] = {}
         self.bus.known_names.update(DEFAULT_PACKS)
@@ -143,9 +142,9 @@ class Trainer(Verbs):
         one ended. It validates after each epoch, or every `val_every` steps. It returns the metrics
         of the whole run so far.
         """
-        if self._guarded(self._fit, train, val, epochs, steps, val_every):
+        if self._guarded(self._parts.fit, train, val, epochs, steps, val_every):
             raise Terminated
-        return self._reporter.recorder.history()
+        return self._parts.reporter.recorder.history()
 
     def find_lr(
         self,
@@ -161,11 +160,11 @@ class Trainer(Verbs):
         It ends early if the loss diverges. The trainer is restored from a checkpoint in the
         system's temporary folder, or in the folder `scratch`, which all ranks must reach.
         """
-        return self._guarded(self._sweep, data, low, high, steps, scratch)
+        return self._guarded(self._parts.sweep, data, low, high, steps, scratch)
 
     def train_step(self, batches: Iterable[Any]) -> Mapping[str, float]:
         """Train on one window, a list of this rank's micro-batches, and return its metrics."""
-        return self._guarded(self._training.train_step, batches)
+        return self._guarded(self._parts.training.train_step, batches)
 
     def evaluate(
         self, data: Iterable[Any], fn: LossFunction | None = None, *, weight: Weight = None
@@ -174,7 +173,7 @@ class Trainer(Verbs):
 
         If given, `fn(model, batch)` replaces the loss function, and `weight` the trainer's weight.
         """
-        evaluation = self._evaluation
+        evaluation = self._parts.evaluation
         if fn is not None:
             check_function("fn", fn, "model", "batch")
         feed = evaluation.feed(data)
@@ -182,7 +181,7 @@ class Trainer(Verbs):
 
     def predict(self, data: Iterable[Any], fn: LossFunction | None = None) -> list[Any]:
         """Return the output for each batch, in the data's order, on the CPU of every rank."""
-        evaluation = self._evaluation
+        evaluation = self._parts.evaluation
         if fn is not None:
             check_function("fn", fn, "model", "batch")
         feed = evaluation.feed(data)
@@ -202,11 +201,11 @@ class Trainer(Verbs):
         a snapshot. `metrics` go in its manifest, and `then` runs on rank 0 once it is whole.
         """
         self._require_between_windows("save()")
-        return self._persistence.save(path, wait, metrics or {}, then)
+        return self._parts.persistence.save(path, wait, metrics or {}, then)
 
     def wait_for_save(self) -> None:
         """Wait for a background save, and raise if it failed."""
-        self._writer.wait()
+        self._parts.writer.wait()
 
     def load(
         self,
@@ -226,7 +225,7 @@ class Trainer(Verbs):
                 again. Otherwise that is an error.
         """
         self._require_between_windows("load()")
-        self._persistence.load(path, weights_only, keep_schedule, restart_data)
+        self._parts.persistence.load(path, weights_only, keep_schedule, restart_data)
 
     def export(
         self,
@@ -246,18 +245,22 @@ class Trainer(Verbs):
             module: The name of a submodule, to write it alone as if it were the model.
         """
         self._require_between_windows("export()")
-        export(self, self._modes, self._changes, path, companions, merge, trained, module)
+        parts = self._parts
+        export(self, parts.modes, parts.changes, path, companions, merge, trained, module)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a number for `on_metrics`. A tensor stays on its device until then."""
         if self._collected is None:
-            self._reporter.meter.log(name, value)
+            self._parts.reporter.meter.log(name, value)
         else:
             self._collected.append((name, value))
 
     @contextmanager
     def collecting_logs(self) -> Iterator[list[tuple[str, Any]]]:
-        """For packs that run the loss function themselves: inside, `log` only fills this list."""
+        """Inside this block, `log` appends its name and value to the list, and records nothing.
+
+        It is for packs that run the loss function themselves.
+        """
         outside, self._collected = self._collected, []
         try:
             yield self._collected
@@ -269,19 +272,19 @@ class Trainer(Verbs):
 
         From a handler, this and `unfreeze` and `set_lr` take effect at the next window.
         """
-        self._changes.freeze(patterns)
+        self._parts.changes.freeze(patterns)
 
     def unfreeze(self, *patterns: str) -> None:
-        """Train what matches these globs again. With none, only what `freeze` has frozen."""
-        self._changes.unfreeze(patterns)
+        """Train the parameters that match these globs again, or all that `freeze` has frozen."""
+        self._parts.changes.unfreeze(patterns)
 
     def set_lr(self, value: float, phase: str | None = None) -> None:
         """Set the first group's learning rate. Other groups and the schedule scale with it."""
-        self._changes.set_lr(value, phase)
+        self._parts.changes.set_lr(value, phase)
 
     def stop(self) -> None:
         """End the running `fit` after this window, on every rank."""
-        self._interrupts.stop_requested = True
+        self._parts.interrupts.stop_requested = True
 
     def explain(self) -> str:
         """Describe what will run: each signal and stage with its handlers, in order."""
@@ -289,7 +292,7 @@ class Trainer(Verbs):
         heading = [
             f"{processes} on {self.device.type}, accumulate={self.accumulate}",
             f"packs: {', '.join(map(repr, self.packs)) or 'none'}",
-            f"update: {explain_order(self, self._step.norm_reader)}",
+            f"update: {explain_order(self, self._parts.step.norm_reader)}",
         ]
         heading += [
             f"{pack!r}: {printable(line)}" for pack in self.packs for line in pack.explain()
@@ -306,10 +309,10 @@ class Trainer(Verbs):
 
     @property
     def layout(self) -> Layout:
-        """Where the parameters live. The first use prepares the model, on all ranks."""
+        """This rank's view of the parameters. Its first use prepares the model, on all ranks."""
         if not self.prepared:
             self._layout, self.prepared = prepare(self), True
-            self._changes.note_start(self._layout)
+            self._parts.changes.note_start(self._layout)
         return self._layout
 
     def use(self, *packs: Any) -> None:
@@ -354,16 +357,8 @@ class Trainer(Verbs):
         bus = self.bus
         bus.known_names.update(*map(pack_names, given))
         packs = [pack for pack in given if pack not in self.packs and pack.applies(self)]
-        for pack in packs:
-            bus.declare(*pack.signals)
-            for declaration in pack.declarations():
-                kind = type(declaration)
-                if self._declarers.setdefault(kind, pack) is not pack and kind is not Resumable:
-                    raise ConfigError(
-                        f"{self._declarers[kind]!r} and {pack!r} both declare {kind.__name__}. "
-                        "Keep one."
-                    )
-                self.declarations[kind] = declaration
+        self.declarations |= declarations_of(packs, self._declarers)
+        bus.declare(*(point for pack in packs for point in pack.signals))
         if (divided := self.declared(ModelParallel)) is not None:
             self.mesh = Mesh(self.world, divided.size, divided.divide)
         if self._window is not None:
@@ -375,56 +370,25 @@ class Trainer(Verbs):
         for pack in packs:
             pack.setup(self)
 
-    def _assemble_loop(self) -> None:
-        transfer, modes = Transfer(self.device), OptimizerModes(self)
-        self._modes = modes
-        self._reporter = reporter = Reporter(self)
-        self._changes = changes = Changes(self)
-        self._interrupts = interrupts = Interrupts(self.world)
-        self._writer = writer = Writer(self.world)
-        self._step = step = Step(self, reporter, changes, interrupts, transfer, self._weigher)
-        self._evaluation = evaluation = Evaluation(
-            self, reporter, modes, transfer, self._weigher, step.buffers, interrupts
-        )
-        self._training = training = Training(self, step, changes, modes, writer)
-        data = TrainingData(self, transfer)
-        self._persistence = Persistence(self, writer, data, changes, modes, reporter)
-        self._fit = Fit(self, training, step, evaluation, data, reporter, modes, interrupts)
-        self._sweep = Sweep(self, training, step, data, reporter, modes, self._persistence)
-        defaults: dict[Stage[Any], Callable[[Any], Any]] = {
-            signals.prepare: place_model,
-            signals.initialize: initialize_module,
-            signals.fetch: read_batches,
-            signals.step: step.train,
-            signals.micro_batch: step.forward_and_backward,
-            signals.forward: step.call_model,
-            signals.backward: step.differentiate,
-            signals.finish_gradients: step.finish_gradients,
-            signals.grad_norm: step.measure_norm,
-            signals.optimizer_step: step.step_optimizer,
-            signals.evaluation: evaluation.run_batches,
-            signals.write_checkpoint: self._persistence.write,
-        }
-        for stage, handler in defaults.items():
-            self.bus.attach("default", stage, {}, handler)
-
     def _require_between_windows(self, purpose: str) -> None:
-        if self._step.under_way or self._evaluation.running:
+        if self._parts.step.under_way or self._parts.evaluation.running:
             raise ConfigError(
                 f"{purpose} was called inside a window or an evaluation, where the trainer is "
                 "between two states. Call it from post_step, between_steps or on_epoch_end."
             )
 
     def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run one of the public calls. The outermost tells `on_exception` of an error."""
+        """Run a public call. On an error, only the outermost call emits `on_exception`."""
         self._calls += 1
+        outside, self.world.model_size = self.world.model_size, self.mesh.model_size
         try:
             return work(*arguments)
         except BaseException as error:
             if self._calls == 1:
                 if isinstance(error, Exception):
                     self.world.report_failure(error)
-                announce_error(self, self._writer, error)
+                announce_error(self, self._parts.writer, error)
             raise
         finally:
             self._calls -= 1
+            self.world.model_size = outside

@@ -270,9 +270,9 @@ def _renew_statistics(
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
     for norm in norms:
-        total = trainer.world.reduce(norm.num_batches_tracked)
+        total = trainer.mesh.reduce(norm.num_batches_tracked)
         for statistic in (norm.running_mean, norm.running_var):
             statistic.copy_(
-                trainer.world.reduce(statistic * norm.num_batches_tracked) / total.clamp(min=1)
+                trainer.mesh.reduce(statistic * norm.num_batches_tracked) / total.clamp(min=1)
             )
         norm.num_batches_tracked.copy_(total // trainer.mesh.model_size)

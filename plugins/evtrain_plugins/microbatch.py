@@ -47,7 +47,7 @@ class AutoMicrobatch(Pack):
             self._buffers.restore()
             gc.collect()
             logger.warning(
-                "Out of memory at step %d: batches now run in %d pieces.", event.step, self.pieces
+                "Out of memory at step %d: batches now run in %d pieces.", event.count, self.pieces
             )
 
     @wrap("micro_batch", fillers=True)

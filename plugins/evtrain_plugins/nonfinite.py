@@ -52,5 +52,5 @@ class NonFinite(Pack):
         run = self._runs[event.phase] = before + counts
         if counts and event.trainer.world.rank == 0:
             message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
-            logger.warning(message, event.step, event.grad_norm, run, self.limit)
+            logger.warning(message, event.count, event.grad_norm, run, self.limit)
         return "non-finite gradients"

@@ -82,7 +82,7 @@ class SpikeGuard(Pack):
             return None
         reason = f"spike: {' and '.join(spikes)}"
         if mesh.world.rank == 0:
-            logger.warning("Step %d was dropped for a %s.", event.step, printable(reason))
+            logger.warning("Step %d was dropped for a %s.", event.count, printable(reason))
         return reason
 
     def _limit(self, recent: list[float]) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import evtrain
-from evtrain.data.batches import default_weight
+from evtrain.data.batches import cut_batch, default_weight
 from evtrain.data.transfer import Transfer
 from tests.helpers import line_loss, line_trainer, rows
 
@@ -91,3 +91,24 @@ def test_transfers_arrive_whole_and_in_order():
     ]
     sums = [(a @ a).mean() / 512 + b.sum() + c.sum() for a, b, c in map(Transfer(device), batches)]
     assert torch.stack(sums).tolist() == pytest.approx([i * i + 3 * i + 2 for i in range(20)])
+
+
+def with_texts(rows):
+    return {"x": torch.tensor(rows), "names": list(map(str, rows)), "scale": torch.ones(5)}
+
+
+def with_targets(rows):
+    return torch.tensor(rows), [{"boxes": torch.ones(row + 1, 4)} for row in rows]
+
+
+def for_detection(rows):
+    return [torch.full((3, 2), row) for row in rows], [torch.ones(row + 1) for row in rows]
+
+
+def with_three_views(rows):
+    return [torch.tensor(rows) + view for view in range(3)], numpy.array(rows)
+
+
+@pytest.mark.parametrize("batch_of", [with_texts, with_targets, for_detection, with_three_views])
+def test_cutting_a_batch_cuts_all_that_has_an_entry_for_each_sample(batch_of):
+    assert repr(cut_batch(batch_of([0, 1, 2]), 2)) == repr([batch_of([0, 1]), batch_of([2])])

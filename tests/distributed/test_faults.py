@@ -22,7 +22,7 @@ def job(tmp_path, script, ranks=2):
 
 def test_an_error_on_one_rank_is_shown_and_ends_the_job_despite_a_finally(tmp_path):
     script = """
-        sys.modules["evtrain.distributed.world"]._JOINING_SECONDS = 1
+        sys.modules["evtrain.distributed.failures"]._JOINING_SECONDS = 1
         trainer = quiet(Net(), packs=["fsdp"])
         trainer.on("pre_backward", lambda event: 1 / (1 - trainer.world.rank), once=2)
         try:

@@ -246,7 +246,7 @@ def test_ctrl_c_inside_the_data_loses_no_batch(indexable):
     data = DataLoader(source, batch_size=None, shuffle=indexable, collate_fn=collate)
     trainer = line_trainer()
     trainer.on("pre_backward", lambda event: seen.append(event.batch.item()))
-    with pytest.raises(KeyboardInterrupt, match=r"raised in fetch, .* at step 2"):
+    with pytest.raises(KeyboardInterrupt, match=r"raised in fetch, .* at step 3"):
         trainer.fit(data)
     trainer.fit(data)
     assert sorted(seen) == list(range(1, 9))
@@ -265,7 +265,7 @@ def test_an_error_reaches_every_listener_and_keeps_its_identity():
         trainer.fit(loader())
     assert heard == [caught.value] == [error]
     assert "post_backward, handler fail (loop/test_fit.py:" in error.__notes__[0]
-    assert error.__notes__[0].endswith("at step 2, on rank 0")
+    assert error.__notes__[0].endswith("at step 3, on rank 0")
     assert "ZeroDivisionError" in error.__notes__[1]
 
 

@@ -22,5 +22,5 @@ def test_it_says_so_and_gives_up_after_ten_in_a_row(caplog):
     trainer = line_trainer()
     with pytest.raises(NonFiniteError, match="10 windows in a row"):
         trainer.fit([rows(math.nan)] * 9 + [rows(1)] + [rows(math.nan)] * 20)
-    assert "Step 0 was dropped: its gradient norm is nan (1 of 10 in a row)" in caplog.text
+    assert "Step 1 was dropped: its gradient norm is nan (1 of 10 in a row)" in caplog.text
     assert (len(caplog.records), trainer.model.w.item()) == (19, -1)

@@ -497,3 +497,22 @@ def test_a_penalty_on_all_weights():
     trainer.fit(texts())
     assert losses[0] == pytest.approx(loss(GPT(), next(iter(texts()))).item(), rel=1e-5)
     assert_same(trainer, plain_loop(GPT(), texts(), loss=loss))
+
+
+@meshes("ddp")
+def test_a_loss_that_gathers_sees_each_batch_once(backend):
+    def over_the_window(model, batch, gather=lambda rows: [rows]):
+        rows = torch.cat(gather(model(batch[0]).mean(1)))
+        return (rows @ rows.T).logsumexp(1).mean()
+
+    def by(peers):
+        gather = lambda rows: peers().all_gather(rows, differentiable=True)  # noqa: E731
+        return lambda model, batch: over_the_window(model, batch, gather)
+
+    trainer = divided(build("gpt"), backend, loss=by(lambda: trainer.mesh), weight="rows")
+    trainer.fit(texts(8))
+    size = trainer.mesh.data_size
+    assert_same(trainer, plain_loop(build("gpt"), texts(8), window=size, loss=over_the_window))
+    assert trainer.mesh.reduce(torch.ones(())) == trainer.mesh.reduce(1) == size
+    with pytest.raises(ConfigError, match=r"count each batch 2 times.*trainer.mesh.all_gather"):
+        trainer.evaluate(texts(8), by(evtrain.world))

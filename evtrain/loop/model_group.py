@@ -3,9 +3,7 @@
 import zlib
 from typing import Any
 
-from torch import Tensor
-
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import tensors_of
 from evtrain.data.sources import fingerprint
 from evtrain.data.transfer import to_device
 from evtrain.distributed import randomness
@@ -14,7 +12,7 @@ from evtrain.errors import ConfigError
 from evtrain.parallel.drift import checksum, is_plain
 
 
-def imbalance(mesh: Mesh, batches: list[Any]) -> int:
+def mismatch(mesh: Mesh, batches: list[Any]) -> int:
     """A number whose sum over the world is zero if the ranks of each model agree."""
     if mesh.model_size == 1:
         return 0
@@ -33,11 +31,15 @@ def share_generators(mesh: Mesh) -> bool:
 
 
 def share_batches(mesh: Mesh, batches: list[Any], same_samples: bool) -> list[Any]:
-    """The first rank's batches. With `same_samples`, only augmentation can have made others."""
-    had_strayed = share_generators(mesh)
+    """The batches of the group's first rank.
+
+    Other batches are an error, unless randomness explains them: the trainer chose the
+    `same_samples` for all, or the ranks' generators had diverged.
+    """
+    had_diverged = share_generators(mesh)
     firsts: list[Any] = mesh.from_first([] if mesh.model_rank else to_device(batches, "cpu"))
     differs = mesh.model_rank and _digest(firsts) != _digest(to_device(batches, "cpu"))
-    if mesh.world.any(differs and not (same_samples or had_strayed)):
+    if mesh.world.any(differs and not (same_samples or had_diverged)):
         raise ConfigError(
             "Ranks that share a model were given different batches, and can train on only one's. "
             "Divide the data by trainer.mesh.data_rank and data_size, not by the world's rank, and "
@@ -47,9 +49,8 @@ def share_batches(mesh: Mesh, batches: list[Any], same_samples: bool) -> list[An
 
 
 def _digest(batches: list[Any]) -> list[int]:
-    """The fingerprint sees the order of some entries, and the sums see a change in any."""
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, batches)
+    """The fingerprint notices reordered entries, and the sums notice a change to any entry."""
+    tensors = tensors_of(batches)
 
     sums = [int(checksum(each)) for each in tensors if each.is_cpu and is_plain(each)]
     return [fingerprint(batches), *sums]
