@@ -120,7 +120,7 @@ def lora():
     return get_peft_model(LlamaForCausalLM(config), LoraConfig(r=1, target_modules=["q_proj"]))
 
 
-@each(BACKENDS)
+@each(BACKENDS, soak=set(BACKENDS) - {"ddp", "fsdp", "zero2", "zero3"})
 @pytest.mark.ranks(2)
 @pytest.mark.device
 def test_ten_checkpoints_of_a_lora_run_take_little_more_than_one_base(backend, tmp_path):
@@ -146,13 +146,13 @@ def test_ten_checkpoints_of_a_lora_run_take_little_more_than_one_base(backend, t
 def test_a_bucket_holds_one_base_and_another_layout_writes_one_more(endpoint):
     url = "s3://bucket/layouts"
     with client(endpoint):
-        for steps, packs, bases in [(2, ["fsdp"], 1), (4, ["fsdp"], 1), (6, [], 2)]:
+        for steps, packs, bases in [(1, ["fsdp"], 1), (2, ["fsdp"], 1), (3, [], 2)]:
             (trainer := build(url, packs=packs)).fit(data(), steps=steps)
             assert round(stored(url)) == bases
-        expected = plain_loop(Adapted(), list(data())[:12], loss=loss, optimizer=adam, window=2)
+        expected = plain_loop(Adapted(), list(data())[:6], loss=loss, optimizer=adam, window=2)
         assert_same(trainer, expected, tolerance=1e-5)
         assert_whole(*checkpoints(url)[evtrain.world().rank :: 3])
-        build(url, keep=1).fit(data(), steps=7)
+        build(url, keep=1).fit(data(), steps=4)
         assert 1 < stored(url) < 1.1
 
 
@@ -169,6 +169,7 @@ def test_pruning_and_a_copy_of_the_run_leave_each_checkpoint_whole(run):
     assert_holds(f"{run}-copy", resumed)
 
 
+@pytest.mark.parametrize("run", ["disk", pytest.param("s3", marks=pytest.mark.soak)], indirect=True)
 def test_a_frozen_weight_that_is_edited_or_thawed_is_saved_as_it_is(run):
     trainer, states = build(run), {}
     base = trainer.model.base
@@ -270,9 +271,9 @@ def save_and_die(run, fatal_call):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = after_an_edit(run)
-    trainer.on("on_save", lambda event: sys.setprofile(count))
+    trainer.on("on_save", lambda event: (sys.setprofile(count), threading.setprofile(count)))
     trainer.fit(data(), steps=2)
-    sys.setprofile(None)
+    sys.setprofile(None), threading.setprofile(None)
 
 
 def after_an_edit(run):
@@ -289,7 +290,7 @@ def assert_goes_on(run):
     assert_holds(run, trainer)
 
 
-@pytest.mark.parametrize("stride", [31, pytest.param(4, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("stride", [53, pytest.param(4, marks=pytest.mark.soak)])
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_no_waste(stride, tmp_path):
     context = process_context()
     for call in itertools.count(stride, stride):

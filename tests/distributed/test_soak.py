@@ -13,6 +13,7 @@ from tests.distributed.troubled_job import FATAL, TIMEOUT, faults
 from tests.helpers import ROOT, command
 
 pytestmark = [pytest.mark.cpu, pytest.mark.soak]
+FAULTS = int(os.environ.get("SOAK_FAULTS", 50))
 
 
 def run_job(run, notes, seed, count):
@@ -41,13 +42,13 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("storage", "seed"), [("disk", 1), ("s3", 2)])
-def test_fifty_faults(storage, seed, undisturbed, tmp_path):
+def test_seeded_faults(storage, seed, undisturbed, tmp_path):
     notes, run = tmp_path / "notes", tmp_path / "run"
     with s3.serve() if storage == "s3" else contextlib.nullcontext() as server:
         if server:
             run = "s3://bucket/run"
             rules = [server.fail(fault=each, chance=0.004, times=10**6) for each in s3.FAULTS[:4]]
-        weights, history, log = run_job(run, notes, seed, 50)
+        weights, history, log = run_job(run, notes, seed, FAULTS)
         assert not server or all(rule.hits for rule in rules)
     torch.testing.assert_close(weights, undisturbed[0], atol=0, rtol=0)
     assert (history, log) == undisturbed[1:]
@@ -56,7 +57,7 @@ def test_fifty_faults(storage, seed, undisturbed, tmp_path):
         path.name: json.loads(path.read_text()) for path in notes.glob("*-*") if path.stat().st_size
     }
     ends = sorted(when for name, when in times.items() if name.startswith("end"))
-    for step, (kind, _) in faults(seed, 50).items():
+    for step, (kind, _) in faults(seed, FAULTS).items():
         began = times[f"fault-{step}"]  # so every fault has happened
         # When a rank dies at once, torchrun may end the other before it can note the time.
         if kind in FATAL and kind not in ("kill", "kill in a save", "term twice"):
