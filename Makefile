@@ -42,6 +42,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.width
 
 gpu-check:

@@ -139,20 +139,25 @@ def token_weight(batch: Any) -> int:
         )
     labels = others.pop("labels") if "labels" in others else others.popitem()[1]
     counted = _counted(labels, IGNORED_LABEL)
-    count = counted.sum()
-    alike = [ids for ids in others.values() if ids.shape == labels.shape and labels.ndim >= 2]
-    if alike := [ids for ids in alike if ids.device == labels.device]:
-        # Labels may equal a mask by chance, and that has only zeros and ones.
-        repeats = [((labels == ids) | ~counted).all() & (ids > 1).any() for ids in alike]
-        causal = torch.stack(repeats).any()
-        count = count - causal * counted[..., :1].sum()
-    return int(count)
+    is_causal: Any = False
+    for ids in others.values():
+        if ids.shape == labels.shape and labels.ndim >= 2 and ids.device == labels.device:
+            # Labels may equal a mask by chance, and that has only zeros and ones.
+            is_repeat = ((_array(labels) == _array(ids)) | ~counted).all()
+            is_causal = is_causal | (is_repeat & (_array(ids) > 1).any())
+    firsts = counted[..., :1].sum() if labels.ndim >= 2 else 0
+    return int(counted.sum() - is_causal * firsts)  # the only read of a device
 
 
-def _counted(tokens: Tensor, ignored: int) -> Tensor:
+def _counted(tokens: Tensor, ignored: int) -> Any:
     if ignored < 0 and not tokens.dtype.is_signed:
-        return torch.ones_like(tokens, dtype=torch.bool)
-    return tokens != ignored
+        return _array(torch.ones_like(tokens, dtype=torch.bool))
+    return _array(tokens) != ignored
+
+
+def _array(tensor: Tensor) -> Any:
+    """On the CPU a NumPy view, whose small operations take a fraction of torch's time."""
+    return tensor.numpy() if tensor.is_cpu else tensor
 
 
 def _integers(batch: Any) -> dict[Any, Tensor]:

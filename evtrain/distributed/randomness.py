@@ -61,9 +61,13 @@ def digest(device: torch.device | None = None) -> int:
     return total
 
 
-def restore(state: Mapping[str, Any], device: torch.device | None = None) -> None:
+def restore(
+    state: Mapping[str, Any], device: torch.device | None = None, now: RandomState | None = None
+) -> None:
+    """Go back to a `capture`. Given the state `now`, it skips NumPy's slow setter if it can."""
     random.setstate(state["python"])
-    numpy.random.set_state(state["numpy"])
+    if now is None or not _equal(state["numpy"], now["numpy"]):
+        numpy.random.set_state(state["numpy"])
     torch.set_rng_state(torch.from_numpy(state["cpu"].copy()))
     if device is not None and device.type != "cpu" and device.type in state:
         on_device = torch.from_numpy(state[device.type].copy())
@@ -109,10 +113,15 @@ class Fork:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with random_state_kept():
-            restore(self.state)
+        outside = capture()
+        restore(self.state, now=outside)
+        try:
             yield
-            self.state = capture()
+        except BaseException:
+            restore(outside)
+            raise
+        self.state = capture()
+        restore(outside, now=self.state)
 
     def rejoin(self) -> None:
         """Move the global generators past what was drawn here, or the next fork would repeat it."""

@@ -121,7 +121,11 @@ class MetricWeights:
         if not tally and not by_name:
             meter.log_output(forward(False))
             return
-        weights = {name: own.weigh(batch) for name, own in by_name.items() if own.settled}
+        weights = {
+            name: base if own.chosen == weigher.chosen else own.weigh(batch)
+            for name, own in by_name.items()
+            if own.settled
+        }
         watcher = MeanWatcher()
         with watcher.watching() if watching else nullcontext():
             output = forward(watching)
