@@ -1,5 +1,6 @@
 """`@pytest.mark.ranks(1, 2)` runs a test's body on every rank of worlds of those sizes."""
 
+import contextlib
 import inspect
 import os
 import signal
@@ -17,7 +18,7 @@ os.environ.update(
     NVIDIA_TF32_OVERRIDE="0",
 )
 torch.set_num_threads(1)
-if hasattr(os, "SCHED_BATCH"):
+with contextlib.suppress(AttributeError, OSError):  # not every system has it
     # A gloo thread that wakes must not preempt its rank's main thread, or it spins on a lock that
     # the main thread holds. With more ranks than cores, that triples the time of a collective.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
