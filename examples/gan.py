@@ -37,7 +37,7 @@ def ring():
 
 
 def main(steps=2000):
-    torch.manual_seed(evtrain.world().rank)
+    evtrain.seed(0)
     gan = nn.ModuleDict({"critic": mlp(2, 1), "generator": mlp(8, 2)})
     trainer = evtrain.Trainer(
         gan,

@@ -1,13 +1,18 @@
 """The whole job on two ranks: killed, resumed and exported, then opened without evtrain."""
 
+import io
 import json
 import subprocess
 import time
+from argparse import Namespace
+from contextlib import redirect_stdout
 
 import psutil
 import pytest
 import torch
 
+import evtrain
+from tests.conftest import on_ranks
 from tests.helpers import ROOT, command, run_python
 
 transformers = pytest.importorskip("transformers")
@@ -56,17 +61,35 @@ def held_out_loss(model, tokenizer, path):
     return model(**batch).loss.item()
 
 
-@pytest.mark.parametrize(
-    ("backend", "size"),
-    [
-        ("fsdp", "small"),
-        *(
-            pytest.param(*c, marks=pytest.mark.soak)
-            for c in [("zero3", "small"), ("fsdp", "real"), ("zero3", "real")]
-        ),
-    ],
-)
-def test_plain_transformers_and_peft_give_the_same_held_out_loss(backend, size, tmp_path):
+def check_adapter(run, held_out, printed):
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(run / "adapter", dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "adapter")
+    loss = held_out_loss(model, tokenizer, held_out)
+    assert loss == pytest.approx(float(printed.split()[-1]), abs=1e-5)
+    with model.disable_adapter():
+        assert held_out_loss(model, tokenizer, held_out) > loss + 1e-3
+
+
+def train_and_check(run, held_out, **options):
+    from examples.finetune_chat import main
+
+    with redirect_stdout(io.StringIO()) as output:
+        main(Namespace(out=str(run), held_out=str(held_out), backend="fsdp", **options))
+    if evtrain.world().rank == 0:
+        check_adapter(run, held_out, output.getvalue())
+
+
+def test_plain_transformers_and_peft_give_the_same_held_out_loss(tmp_path):
+    train = write_chats(tmp_path / "train.jsonl", range(22))
+    held_out = write_chats(tmp_path / "held-out.jsonl", range(100, 105))
+    options = {"train": str(train), "model": str(small_copy(tmp_path / "base")), "steps": 8}
+    on_ranks(2, train_and_check, run=tmp_path / "run", held_out=held_out, save_every=4, **options)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("size", ["small", "real"])
+def test_the_same_after_a_kill_under_torchrun(backend, size, tmp_path):
     train = write_chats(tmp_path / "train.jsonl", range(22))
     held_out = write_chats(tmp_path / "held-out.jsonl", range(100, 105))
     job = ["examples/finetune_chat.py", train, held_out, f"--backend={backend}", "--save-every=2"]
@@ -79,15 +102,10 @@ def test_plain_transformers_and_peft_give_the_same_held_out_loss(backend, size, 
     kill_after_a_checkpoint(resumed, tmp_path / "run")
     result = run_python(*resumed, ranks=2)
     assert "Resumed from" in result.stderr
-
-    adapter = tmp_path / "run" / "adapter"
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
-    loss = held_out_loss(model, tokenizer, held_out)
-    assert loss == pytest.approx(float(result.stdout.split()[-1]), abs=1e-5)
-    with model.disable_adapter():
-        assert held_out_loss(model, tokenizer, held_out) > loss + 1e-3
+    check_adapter(tmp_path / "run", held_out, result.stdout)
     if size == "real":
         run_python(*job, f"--out={tmp_path / 'whole'}", ranks=2)
-        name = "adapter_model.safetensors"
-        assert (tmp_path / "whole" / "adapter" / name).read_bytes() == (adapter / name).read_bytes()
+        whole, after_kill = (
+            tmp_path / n / "adapter/adapter_model.safetensors" for n in ("whole", "run")
+        )
+        assert whole.read_bytes() == after_kill.read_bytes()

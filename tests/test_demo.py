@@ -1,9 +1,13 @@
+import io
 import re
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 
+import evtrain
 from evtrain.cli import main
 from evtrain.cli.demo import read_text
+from tests.conftest import on_ranks
 from tests.helpers import run_python
 from tests.sharding.backends import BACKENDS
 
@@ -15,15 +19,29 @@ def demo(*options, ranks=1):
     return result.stdout, [float(loss) for loss in re.findall(r"val/loss (\S+)", result.stderr)]
 
 
+def demo_in_process(text):
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as log:
+        assert main(["demo", "--steps=5", f"--text={text}"]) == 0
+    return output.getvalue(), [float(x) for x in re.findall(r"val/loss (\S+)", log.getvalue())]
+
+
+def compare_with_one_rank(text, expected):
+    output, losses = demo_in_process(text)
+    if evtrain.world().rank == 0:
+        assert losses == pytest.approx(expected, abs=1e-3)  # they are printed to four digits
+        assert "ddp.replicate" in output
+    else:
+        assert (output, losses) == ("", [])
+
+
 @pytest.mark.device
-def test_the_demo_learns_the_same_on_one_rank_and_two():
-    output, losses = demo()
+def test_the_demo_learns_the_same_on_one_rank_and_two(tmp_path):
+    (text := tmp_path / "text").write_bytes(read_text(None).decode()[:6000].encode())
+    output, losses = demo_in_process(text)
     assert len(losses) == 5
     assert losses == sorted(losses, reverse=True)
     assert output.index("pre_optimizer_step*") < output.index("Sample:")
-    output, on_two = demo(ranks=2)
-    assert on_two == pytest.approx(losses, abs=1e-3)  # they are printed to four digits
-    assert output.count("ddp.replicate") == 1
+    on_ranks(2, compare_with_one_rank, text=text, expected=losses)
 
 
 @pytest.mark.soak

@@ -67,10 +67,9 @@ class GPT(nn.Module):
             nn.init.normal_(embedding.weight, std=0.05)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        logits: Tensor = self.head(
-            self.norm(self.blocks(self.tokens(tokens) + self.positions(places)))
-        )
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        embedded = self.tokens(tokens) + self.positions(positions)
+        logits: Tensor = self.head(self.norm(self.blocks(embedded)))
         return logits
 
 

@@ -74,8 +74,8 @@ class _Average(Pack):
         try:
             yield
         except BaseException:
-            # Other ranks may be gone, so nothing can be spread until training goes on.
-            self._put(trained, live, spread=self._trainer.world.size == 1)
+            # Other ranks may be gone, so the weights are published only when training goes on.
+            self._put(trained, live, publish=self._trainer.world.size == 1)
             raise
         else:
             self._put(trained, live)
@@ -83,7 +83,7 @@ class _Average(Pack):
             self._in_place = False
 
     def full_state_dict(self) -> dict[str, Any]:
-        """Like the trainer's, with the averaged weights."""
+        """The model's whole `state_dict` with the averaged weights. Call it on all ranks."""
         with self.applied():
             return self._trainer.full_state_dict()
 
@@ -92,7 +92,7 @@ class _Average(Pack):
         with self.applied():
             proceed()
 
-    # A stage, not a listener, so that whoever saves or evaluates at post_step finds it done.
+    # It wraps the stage, so the average has moved before any listener of post_step saves it.
     @wrap("step")
     def update(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         updates = event.trainer.state.updates
@@ -112,7 +112,7 @@ class _Average(Pack):
         raise NotImplementedError
 
     def _put(
-        self, pieces: dict[str, Tensor], statistics: dict[str, Tensor], spread: bool = True
+        self, pieces: dict[str, Tensor], statistics: dict[str, Tensor], publish: bool = True
     ) -> None:
         for name, buffer in self._live().items():
             buffer.copy_(statistics.get(name, buffer))
@@ -122,13 +122,13 @@ class _Average(Pack):
         torch.get_device_module(layout.device).synchronize()
         for name, piece in pieces.items():
             shards[name].weight.copy_(piece)
-        if spread:
+        if publish:
             layout.publish()
         else:
             layout.unpublished = True
 
     def _track(self) -> None:
-        """Begin the average of each parameter that trains, and has none, at its weight."""
+        """Give each trained parameter that has no average one that starts at its weight."""
         layout = self._trainer.layout
         shards = layout.shards()
         for name in layout.assigned:
@@ -139,7 +139,7 @@ class _Average(Pack):
         self._version = layout.version
 
     def _find_statistics(self) -> None:
-        """By their names in the state dict, which a wrapped module may have changed."""
+        """Find the running statistics, under the names that the model's state dict has."""
         entries = self._trainer.layout.state_entries()
         names = {id(value): name for name, value in entries.items()}
         self._slots = {

@@ -18,8 +18,9 @@ logger = logging.getLogger("evtrain")
 class AutoMicrobatch(Pack):
     """On out-of-memory, run the window again with its batches cut in twice as many pieces.
 
-    The update is the same, batch statistics aside. With several ranks it can only retry under
-    DDP, before a window's last backward pass; otherwise the error is raised at once.
+    The update is the same unless a batch's samples affect each other, as they do in BatchNorm and
+    in a contrastive loss. With several ranks it can only retry under DDP, before a window's last
+    backward pass. Otherwise the error is raised at once.
     """
 
     def setup(self, trainer: Trainer) -> None:
@@ -42,7 +43,7 @@ class AutoMicrobatch(Pack):
                 if obstacle := self._obstacle(event, exchanges):
                     error.add_note(f"AutoMicrobatch cannot retry: {obstacle}.")
                     raise
-            # Only here has the error let go of the failed pass's tensors.
+            # Outside the except block, where the error no longer holds the failed pass's tensors.
             self.pieces *= 2
             self._buffers.restore()
             gc.collect()
@@ -65,8 +66,8 @@ class AutoMicrobatch(Pack):
 
     def _obstacle(self, event: StepEvent, exchanges: int) -> str | None:
         world = event.trainer.world
-        in_step = isinstance(event.trainer.layout, ShardedLayout) or world.exchanges != exchanges
-        if self._reducing or (world.size > 1 and in_step):
+        has_talked = isinstance(event.trainer.layout, ShardedLayout) or world.exchanges != exchanges
+        if self._reducing or (world.size > 1 and has_talked):
             return "the backend is partway through the window. Use smaller batches, and accumulate"
         if all((batch_size(batch) or 1) <= self.pieces for batch in event.batches):
             return "a single item does not fit"

@@ -1,7 +1,8 @@
 """For models whose submodules keep their own losses, and read their own settings."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +19,10 @@ _WRAPPER = re.compile(r"\b_\w+_mod(ule)?\.")
 
 
 class _OldInt(int):
-    """Equal numbers may be one object, so one from before the forward pass is given a new type."""
+    """Marks a number from before the forward pass.
+
+    Python may reuse one object for equal numbers, so identity alone would miss an assignment.
+    """
 
 
 class _OldFloat(float):
@@ -42,32 +46,15 @@ class OwnLosses:
         self._fn = fn
 
     def __call__(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        modules = [(name, vars(module)) for name, module in model.named_modules()]
-        before = [
-            (held, key, held[key]) for _, held in modules for key in _ATTRIBUTES if key in held
-        ]
-        old = {}
-        for held, key, value in before:
-            held[key] = old[id(held), key] = _OLD.get(type(value), lambda same: same)(value)
-        try:
+        with _assignments(model) as fresh:
             output = (self._fn or plain_call(model))(model, batch)
-            fresh = [
-                (f"{_WRAPPER.sub('', f'{name}.').lstrip('.') or 'model.'}{key}", held, key)
-                for name, held in modules
-                for key in _ATTRIBUTES
-                if held.get(key) is not None and held[key] is not old.get((id(held), key))
-            ]
-        finally:
-            for held, key, value in before:
-                if held.get(key) is old[id(held), key]:
-                    held[key] = value
         metrics, losses = self._task(output)
         for name, held, key in fresh:
             metrics[name] = value = _one_number(name, held[key])
             if key == "loss":
                 losses.append(value)
             if isinstance(value, Tensor):
-                # Or the module would keep the graph alive, and could not be copied.
+                # Otherwise the module would keep the graph alive, and could not be copied.
                 held[key] = held[key].detach()
         if not losses:
             raise ConfigError(
@@ -137,6 +124,29 @@ class SetAttribute(Pack):
     def assign_for_evaluation(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         self.assign(event)
         proceed()
+
+
+@contextmanager
+def _assignments(model: nn.Module) -> Iterator[list[tuple[str, dict[str, Any], str]]]:
+    """Lists the attributes assigned in the block: metric name, the module's `vars`, and key."""
+    slots = [
+        (path, vars(module), key) for path, module in model.named_modules() for key in _ATTRIBUTES
+    ]
+    before = [(held, key, held[key]) for _, held, key in slots if key in held]
+    marks = {}
+    for held, key, value in before:
+        held[key] = marks[id(held), key] = _OLD.get(type(value), lambda same: same)(value)
+    assigned: list[tuple[str, dict[str, Any], str]] = []
+    try:
+        yield assigned
+        for path, held, key in slots:
+            if held.get(key) is not None and held[key] is not marks.get((id(held), key)):
+                prefix = _WRAPPER.sub("", f"{path}.").lstrip(".") or "model."
+                assigned.append((prefix + key, held, key))
+    finally:
+        for held, key, value in before:
+            if held.get(key) is marks[id(held), key]:
+                held[key] = value
 
 
 def _one_number(name: str, value: Any) -> Any:

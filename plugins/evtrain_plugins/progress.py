@@ -69,9 +69,8 @@ class Progress(Pack):
         # The first step holds start-up costs, so the rate is measured from its end.
         self._began = self._began or (now, done)
         status = [f"epoch {epoch + 1}", f"step {done}{f'/{total}' if total else ''}"]
-        status += [
-            f"{name} {value:.4g}" for name, value in metrics.items() if name.endswith("loss")
-        ][:3]
+        losses = [name for name in metrics if name.endswith("loss")]
+        status += [f"{name} {metrics[name]:.4g}" for name in losses[:3]]
         if done > self._began[1] and now > self._began[0]:
             rate = (done - self._began[1]) / (now - self._began[0])
             status.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")

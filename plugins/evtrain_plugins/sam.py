@@ -1,4 +1,4 @@
-"""Sharpness-aware minimisation."""
+"""Sharpness-aware minimization."""
 
 import math
 from numbers import Real
@@ -50,11 +50,9 @@ class SAM(Pack):
         before = []
         with torch.no_grad():
             for shard in layout.shards().values():
-                if shard.held is not None and shard.held.grad is not None:
+                if shard.held is not None and (gradient := shard.held.grad) is not None:
                     before.append((shard.weight, shard.weight.clone()))
-                    uphill = shard.part(
-                        shard.held.grad.to_dense() if shard.held.grad.is_sparse else shard.held.grad
-                    )
+                    uphill = shard.part(gradient.to_dense() if gradient.is_sparse else gradient)
                     shard.weight.add_(uphill * reach.to(uphill.device))
         try:
             layout.publish()

@@ -55,7 +55,8 @@ class TorchMetrics(Pack):
     def compute(self, event: EvalEvent, proceed: Callable[[], Any]) -> None:
         proceed()
         for name, metric in self._metrics.items():
-            # Or it warns, on a rank without batches, of a state that the others will fill.
+            # A rank without batches would warn that `update` was never called. torchmetrics has no
+            # public way to say that the other ranks fill the state.
             metric._update_count = max(1, getattr(metric, "_update_count", 0))
             event.metrics.update(_numbers(name, metric.compute()))
 

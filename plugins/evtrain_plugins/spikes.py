@@ -12,7 +12,7 @@ from evtrain.events import BatchEvent, StepEvent, UpdateEvent
 from evtrain.toolkit import Samples, means
 
 logger = logging.getLogger("evtrain")
-# The least deviation, as a share of the mean, or on a flat curve every ripple would be a spike.
+# The least deviation, as a share of the mean. Without it, a ripple on a flat curve is a spike.
 _LEAST_SPREAD = 0.05
 
 
@@ -74,7 +74,8 @@ class SpikeGuard(Pack):
             limit = self._limit(recent)
             if value > limit:
                 spikes.append(f"{name} is {value:.4g}, above {limit:.4g}")
-            # A spike counts as if at the limit: one hides no other, yet frequent ones raise it.
+            # A spike is remembered as if it were at the limit. One spike then cannot hide the
+            # next, while frequent spikes still raise the limit.
             recent.append(min(value, limit) if may_drop else value)
             del recent[: -self.history]
         self._runs[prefix] = run + 1 if spikes else 0

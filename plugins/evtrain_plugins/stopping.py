@@ -87,7 +87,7 @@ class EarlyStop(_Stopper):
         proceed()
         self._validating = event.validating
 
-    # No window is ever due, so no step is read for it. Validations reach every listener.
+    # With this `every`, no training metric is read from the device. Validations still arrive.
     @on("on_metrics", every=sys.maxsize)
     def judge(self, event: MetricsEvent) -> None:
         if not self._validating:
@@ -112,10 +112,10 @@ class EarlyStop(_Stopper):
 
 
 class TimeLimit(_Stopper):
-    """Stop after the window in which `limit`, a `timedelta` or seconds, is used up.
+    """Stop after the step in which `limit`, a `timedelta` or a number of seconds, is used up.
 
     Like the limits of `fit`, it is a total over calls and resumes. With `total=False` each call
-    has the whole of it, as a job in a queue does.
+    of `fit` gets the whole limit, as each job in a cluster's queue does.
     """
 
     def __init__(self, limit: timedelta | float, *, total: bool = True) -> None:

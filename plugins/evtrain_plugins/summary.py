@@ -19,7 +19,7 @@ class ModelSummary:
     """Counts of whole parameters, a tied one once. `str()` gives a table.
 
     `parts` has the total and the trainable count of each part of the model. `frozen` and
-    `in_eval_mode` name a module, and nothing inside it, where all of it is so.
+    `in_eval_mode` list the outermost modules that are wholly frozen, or trained in eval mode.
     """
 
     total: int
@@ -99,8 +99,10 @@ class Summary(Pack):
 
 
 def _modes(model: nn.Module, known: set[str]) -> dict[str, bool]:
-    """Whether each module with parameters is training. A wrapper's name is not among `known`,
-    and what it wraps speaks for it."""
+    """Whether each module with parameters is in training mode, by its name without wrappers.
+
+    The parts that a wrapper adds to a name are those not among `known`.
+    """
     names: dict[str, str] = {}
     modes = {}
     for path, module in model.named_modules(remove_duplicate=False):

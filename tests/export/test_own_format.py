@@ -13,7 +13,7 @@ from torch import nn
 import evtrain
 from evtrain import CheckpointError, ConfigError
 from evtrain.cli import main
-from evtrain_plugins import EMA
+from evtrain_plugins import EMA, Pretrained
 from tests.export.families import TEXT, assert_same_files, holding
 from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
 from tests.sharding.backends import BACKENDS, under
@@ -112,6 +112,19 @@ def test_diffusers_opens_its_model_and_no_earlier_shard_stays(backend, tmp_path)
     trainer.export(tmp_path / "out")
     assert_same_files(tmp_path / "out", tmp_path / "expected")
     assert_same(type(expected).from_pretrained(tmp_path / "out"), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("variant", [None, "ema"])
+def test_pretrained_loads_one_variant_from_a_folder_of_diffusers(variant, tmp_path):
+    saved = {None: unet(), "ema": unet()}
+    nn.init.normal_(saved["ema"].conv_in.weight)
+    for name, model in saved.items():
+        model.save_pretrained(tmp_path, variant=name, max_shard_size="10KB")
+    with torch.device("meta"):
+        model = unet()
+    assert_same(
+        quiet(model, packs=[Pretrained(tmp_path, variant=variant)]), saved[variant], tolerance=0
+    )
 
 
 def conditional_unet(adapted=True):

@@ -186,6 +186,7 @@ def test_a_model_that_zero3_sharded_as_it_was_built_is_loaded(backend, tmp_path)
 
 
 @pytest.mark.hub
+@pytest.mark.soak  # docs/fine-tuning.md loads the same model, in test_docs.py
 def test_a_hub_name_loads_under_lora():
     name, kind = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.LlamaForCausalLM
     model, expected = empty(kind, name, with_lora), with_lora(kind.from_pretrained(name))

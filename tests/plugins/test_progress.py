@@ -1,11 +1,12 @@
 import os
 import pty
 import re
-import subprocess
-import sys
+from contextlib import redirect_stderr
+
+import pytest
 
 from evtrain_plugins import Progress
-from tests.helpers import ROOT, line_loss, line_trainer, rows
+from tests.helpers import line_loss, line_trainer, rows
 
 
 def test_plain_lines_without_a_terminal(capsys):
@@ -24,27 +25,22 @@ def test_data_without_a_length_shows_no_total(capsys):
     assert "step 2  loss -1" in capsys.readouterr().err
 
 
-def test_a_bar_in_a_terminal_leaves_standard_output_and_the_cursor_alone():
-    script = """if True:
-        from tests.helpers import *
-        trainer = line_trainer(packs=["progress"])
-        trainer.on("post_step", lambda event: print("mine"), once=2)
-        trainer.on("post_step", lambda event: 1 / 0, once=3)
-        trainer.fit([rows(1)] * 5)
-    """
-    reader, terminal = pty.openpty()
-    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        stdout=subprocess.PIPE,
-        stderr=terminal,
-        cwd=ROOT,
-        env=environment,
-    )
-    shown = os.read(reader, 65536).decode()
+def test_a_bar_in_a_terminal_leaves_standard_output_and_the_cursor_alone(capsys, monkeypatch):
+    trainer = line_trainer(packs=["progress"])
+    trainer.on("post_step", lambda event: print("mine"), once=2)
+    trainer.on("post_step", lambda event: 1 / 0, once=3)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    reader, writer = pty.openpty()
+    with open(writer, "w", encoding="utf-8") as terminal, redirect_stderr(terminal):  # noqa: PTH123
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit([rows(1)] * 5)
+        print("Traceback", file=terminal, flush=True)
+        shown = ""
+        while "Traceback" not in shown:
+            shown += os.read(reader, 65536).decode()
     os.close(reader)
-    os.close(terminal)
-    assert result.stdout == b"mine\n"
+    assert capsys.readouterr().out == "mine\n"
     assert "━" in shown
     assert "step 1/5" in shown
     assert shown.rindex("\x1b[?25l") < shown.rindex("\x1b[?25h") < shown.index("Traceback")

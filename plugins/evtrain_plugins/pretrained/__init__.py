@@ -25,14 +25,18 @@ class Pretrained(Pack):
 
     A model on the meta device is filled block by block as it is sharded, and any other at once.
 
-    - `module`: the part of the model that the weights are for, or its name.
-    - `fresh`: modules to initialise anew, such as a new head. All else must be stored.
-    - `unused`: stored tensors, or their modules, to leave out on purpose.
-    - `adapter`: a saved peft adapter, to load on top.
-    - `new_tokens`: the model's vocabulary is larger. New tokens start at the mean of the old.
-    - `prefix`: what stands before the keys, if a checkpoint holds several models.
-    - `variant`, `key_mapping`, `revision`, `subfolder`, `cache_dir`, `token`, `force_download`,
-      `local_files_only` and `proxies` are those of `from_pretrained`.
+    Args:
+        path: A name on the hub, a folder or a file.
+        module: The part of the model that the weights are for, or its name.
+        fresh: Modules to initialise anew, such as a new head. All others must be stored.
+        unused: Stored tensors, or their modules, to leave out on purpose.
+        adapter: A saved peft adapter, to load on top.
+        new_tokens: Allow a larger vocabulary. New tokens start at the mean of the old ones.
+        prefix: What stands before the model's keys, if the file holds several models.
+        variant: The infix of the files' names, such as "fp16".
+        key_mapping: Patterns of stored keys and their replacements.
+        **hub: `revision`, `subfolder`, `cache_dir`, `token`, `force_download`, `local_files_only`
+            and `proxies`, as in `from_pretrained`.
     """
 
     def __init__(
@@ -78,7 +82,7 @@ class Pretrained(Pack):
         changes.untie(root, sources, trainer.optimizers)
         if changes.load_real(model, sources):
             _filled.add(root)
-        changes.defer(model, sources)
+        changes.move_to_meta(model, sources)
         self._fillers[model] = _Filler(model, root, sources)
 
     @wrap("initialize", fillers=True)
@@ -155,7 +159,7 @@ class _Filler:
                 _filled.add(self._root)
         if must_initialize:
             for layer in filter(layers.__contains__, module.modules()):
-                adapters.derive(layer, {tensors[key] for key in sources})
+                adapters.recompute_from_base(layer, {tensors[key] for key in sources})
 
 
 def _saved_adapter(model: nn.Module, source: Source) -> dict[Slot, Stored]:

@@ -15,7 +15,7 @@ from evtrain.toolkit import make_twin
 from evtrain.torch_internals import COMPILED_CHILD, own_children, version, without_weak_references
 from evtrain_plugins.pretrained.files import Stored
 
-# The methods whose first values do not depend on the base's weights, or are mended by `derive`.
+# The methods whose first values do not depend on the base's weights, or are computed again.
 _METHODS = {"LORA", "IA3", "PREFIX_TUNING", "P_TUNING", "PROMPT_TUNING"}
 _VARIANTS = ("Dora", "ALora")
 # What changes an adapter's effect, and cannot be seen in its tensors' shapes.
@@ -71,7 +71,7 @@ def skeleton(model: nn.Module) -> nn.Module:
     )
     for module in twin.modules():
         with without_weak_references(module):
-            pass  # they were copied, and now lead to its own weights
+            pass  # on leaving, a recurrent layer refers to the twin's weights, not the model's
     return twin
 
 
@@ -117,7 +117,11 @@ def _unsupported(config: Any) -> Iterator[str]:
 
 
 def refuse_lost_weights(model: nn.Module, stored: set[nn.Module]) -> None:
-    """`PeftModel.from_pretrained` copies into meta tensors, which only count the write."""
+    """Refuse an adapter that `PeftModel.from_pretrained` has loaded on the meta device.
+
+    A copy into a meta tensor keeps no values. Its only trace is the tensor's version counter,
+    which is compared here with that of a new adapter.
+    """
     for adapter, config in configs_of(model).items():
         layers = (getattr(layer, "lora_B", {}) for layer in filter(is_tuner_layer, model.modules()))
         ups = [each[adapter] for each in layers if adapter in each and each[adapter] not in stored]
@@ -157,7 +161,7 @@ def is_untrained(layer: Any) -> bool:
     return not any(p.any() for name, p in layer.named_parameters() if name.startswith(zero))
 
 
-def derive(layer: Any, loaded: set[Tensor]) -> None:
+def recompute_from_base(layer: Any, loaded: set[Tensor]) -> None:
     """Compute again what peft takes from a layer's weights: DoRA's norms, and trained tokens."""
     for adapter, magnitude in getattr(layer, "lora_magnitude_vector", {}).items():
         if (kept := magnitude.weight) in loaded:
@@ -172,7 +176,7 @@ def derive(layer: Any, loaded: set[Tensor]) -> None:
         kept.copy_(magnitude.weight)
         magnitude.weight = kept
         for weight in (base.weight, down, up):
-            weight.mul_(1)  # a handler's write is final, so no initialiser is repeated over them
+            weight.mul_(1)  # counts as a write, so that no initialiser runs over it later
     for adapter, rows in vars(layer).get("token_indices", {}).items():
         if adapter in layer.trainable_tokens_original:  # or they belong to a tied layer
             for holder in (layer.trainable_tokens_delta, layer.trainable_tokens_original):

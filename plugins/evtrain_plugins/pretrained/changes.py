@@ -31,7 +31,7 @@ def untie(root: nn.Module, sources: dict[Slot, Stored], optimizers: Sequence[Opt
             found = sources[slot]
             same = next((each for each in kept if _are_equal(each, found)), None)
             if same is None:
-                kept[found] = _beside(tensor, optimizers, slot.key)
+                kept[found] = _untied_copy(tensor, optimizers, slot.key)
             setattr(slot.module, slot.key, kept[same or found])
         if len(kept) > 1:
             library.forget_broken_ties(root, adapters.skeleton(root))
@@ -41,7 +41,7 @@ def _are_equal(one: Stored, other: Stored) -> bool:
     return one is other or torch.equal(one.read(), other.read())
 
 
-def _beside(tensor: Tensor, optimizers: Sequence[Optimizer], key: str) -> Tensor:
+def _untied_copy(tensor: Tensor, optimizers: Sequence[Optimizer], key: str) -> Tensor:
     """A new tensor like this one, which is trained as this one is."""
     if adapters.whole_shape(tensor) != tensor.shape:
         raise ConfigError(
@@ -84,11 +84,11 @@ def load_real(model: nn.Module, sources: dict[Slot, Stored]) -> bool:
             if any(hasattr(tensor, "ds_shape") for tensor in own) and not real.keys() & own:
                 adapters.reset_lora(layer, configs)
             is_new = adapters.is_untrained(layer)
-            adapters.derive(layer, real.keys() & own if is_new else own)
+            adapters.recompute_from_base(layer, real.keys() & own if is_new else own)
     return bool(real)
 
 
-def defer(model: nn.Module, sources: dict[Slot, Stored]) -> None:
+def move_to_meta(model: nn.Module, sources: dict[Slot, Stored]) -> None:
     """In a model that is partly on the meta device, move all stored tensors there.
 
     Initialisers have yet to run, and would write over them. Such a mix is no rarity, since

@@ -81,6 +81,8 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
 
 
 class _Forgetful(dict[str, Any]):
+    """An object's `__dict__` that drops the state which a pickle gives it."""
+
     def update(self, *arguments: Any, **options: Any) -> None:
         pass
 

@@ -88,7 +88,7 @@ def kept_in_float32(model: Any) -> Callable[[str], bool]:
 
 
 def forget_broken_ties(model: nn.Module, plain: nn.Module) -> None:
-    """Or `save_pretrained` would take one of two different tensors for a copy."""
+    """Otherwise `save_pretrained` would take one of two different tensors for a copy."""
     state, ties = plain.state_dict(keep_vars=True), getattr(model, "all_tied_weights_keys", {})
     for follower, leader in list(ties.items()):
         if state[follower] is not state[leader]:

@@ -1,6 +1,7 @@
 """The files behind a hub name, a folder or a path."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,14 @@ from evtrain import ConfigError
 from evtrain.errors import require_extra
 from evtrain.toolkit import manifest
 from evtrain_plugins.pretrained import adapters, library
+
+_SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
+# Those of transformers, timm and diffusers, with a place for the variant.
+_USUAL_NAMES = (
+    "model{}.safetensors",
+    "pytorch_model{}.bin",
+    "diffusion_pytorch_model{}.safetensors",
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +62,11 @@ class Source:
         if is_library and (local is None or self.variant or self.file("config.json")):
             return library.weight_files(model, self.name, self.variant, self.options)
         infix = f".{self.variant}" if self.variant else ""
-        paths = sorted(local.glob(f"*{infix}.safetensors")) if local else []
-        return paths or [self._first(f"model{infix}.safetensors", f"pytorch_model{infix}.bin")]
+        present = sorted(local.glob("*.safetensors")) if local else []
+        # A folder may hold several variants, as in "model.fp16-00001-of-00002.safetensors".
+        paths = [p for p in present if Path(_SHARD_NUMBER.sub("", p.stem)).suffix == infix]
+        names = [name.format(infix) for name in _USUAL_NAMES]
+        return paths or ([] if self.variant else present) or [self._first(*names)]
 
     def adapter_weights(self) -> Path:
         return self._first("adapter_model.safetensors", "adapter_model.bin")
