@@ -21,8 +21,8 @@ class Lazy:
     trained: bool = False
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Lazy":
-        return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor.detach().cpu())
+    def of(cls, tensor: Tensor, trained: bool = False) -> "Lazy":
+        return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor.detach().cpu(), trained)
 
     def meta(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
@@ -38,14 +38,19 @@ def model_weights(outline: Mapping[str, Any], read: Callable[[str], Tensor]) -> 
     def cast(name: str, dtype: torch.dtype) -> Tensor:
         return read(name).to("cpu", dtype).view(outline["shapes"][name])
 
-    parameters, trained = {}, outline.get("trained", ())
+    parameters, trained = {}, set(outline.get("trained", ()))
     for name, shape in outline["shapes"].items():
         dtype = dtype_named(outline["dtypes"][name])
         parameters[name] = Lazy(dtype, tuple(shape), partial(cast, name, dtype), name in trained)
+    # A module may rename a parameter in its `state_dict`. Any other keeps its own name.
     keys: dict[str, str] = outline.get("keys", {})
     names, covered = {name: name for name in parameters} | outline["tied"], set(keys.values())
     keys = keys | {key: name for key, name in names.items() if name not in covered}
-    buffers = {k: Lazy.of(v) for k, v in outline["buffers"].items() if isinstance(v, Tensor)}
+    buffers = {
+        key: Lazy.of(value, key in trained)
+        for key, value in outline["buffers"].items()
+        if isinstance(value, Tensor)
+    }
     return buffers | {key: parameters[name] for key, name in keys.items()}
 
 

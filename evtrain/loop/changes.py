@@ -10,6 +10,7 @@ from torch import nn
 from evtrain.errors import ConfigError, unknown
 from evtrain.loop.job import Job
 from evtrain.parallel.layout import Layout, own_name
+from evtrain.torch_internals import BatchNorm
 
 
 class Changes:
@@ -23,10 +24,12 @@ class Changes:
         self._touched: set[str] = set()  # ever frozen or thawed here, and so noted in checkpoints
         self._at_first: dict[str, bool] = {}
         self._trained: set[str] = set()  # now or earlier; an exported adapter must hold these
+        self._batch_counts: dict[str, int] = {}
 
     def note_start(self, layout: Layout) -> None:
         """Note what the script itself made trainable, which a checkpoint does not override."""
         self._at_first = {name: layout.parameters[name].requires_grad for name in layout.names}
+        self._batch_counts = _batch_counts(layout)
 
     def note_trained(self) -> None:
         """Call it before a step whenever other parameters may be trained than before."""
@@ -35,6 +38,8 @@ class Changes:
 
     def state_dict(self) -> dict[str, Any]:
         self.note_trained()
+        counts = _batch_counts(self._trainer.layout).items()
+        self._trained.update(key for key, n in counts if n != self._batch_counts.get(key))
         trainable = {
             name: parameter.requires_grad
             for name, parameter in self._parameters().items()
@@ -147,3 +152,14 @@ class Changes:
                 "tell how to rescale the schedule. Call it a step later."
             )
         self._trainer.schedules.rescale(optimizers, value / current)
+
+
+def _batch_counts(layout: Layout) -> dict[str, int]:
+    """How many batches have gone into each BatchNorm's running mean, by the mean's key."""
+    if not any(isinstance(module, BatchNorm) for module in layout.model.modules()):
+        return {}
+    return {
+        key.replace("num_batches_tracked", "running_mean"): int(count)
+        for key, count in layout.state_entries().items()
+        if key.endswith("num_batches_tracked")
+    }

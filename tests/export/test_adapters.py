@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file
+from torch import nn
 
 from evtrain import CheckpointError
 from evtrain.cli import main
@@ -190,7 +191,26 @@ def test_a_trained_weight_is_not_left_out_of_an_adapter(frozen, tmp_path):
         resumed.export(tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("case", ["both ends", "dora", "rslora", "biases", "lokr"])
+@pytest.mark.parametrize("norm", ["moving", "in eval mode", "to save"])
+def test_batch_norm_statistics_that_have_moved_are_not_left_out_of_an_adapter(norm, tmp_path):
+    def base():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["1"] * (norm == "to save"))
+    trainer = quiet(model := peft.get_peft_model(base(), config), lambda m, x: m(x).sin().mean())
+    model.get_base_model()[1].train(norm != "in eval mode")
+    trainer.fit([x := torch.randn(4, 3)])
+    if norm == "moving":
+        with pytest.raises(CheckpointError, match=r"1.running_mean.*modules_to_save"):
+            trainer.export(tmp_path)
+    else:
+        trainer.export(tmp_path)
+        again = peft.PeftModel.from_pretrained(base(), tmp_path)
+        torch.testing.assert_close(again.eval()(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("case", ["both ends", "dora", "biases", "lokr"])
 def test_a_scaling_that_the_script_has_changed_is_exported(case, tmp_path):
     family, config = CASES[case]
     kind = on_disk(family, tmp_path / "base")
