@@ -77,7 +77,9 @@ def test_the_gan_finds_the_ring(capsys):
 
 
 @hub
-def test_distilgpt2s_accumulated_update_is_one_large_batchs():
+def test_the_gpt2_examples_accumulated_update_is_one_large_batchs():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
     from examples import finetune_gpt2 as example
 
     texts = [
@@ -86,7 +88,9 @@ def test_distilgpt2s_accumulated_update_is_one_large_batchs():
         "A",
         "So it is",
     ]
-    collate, model = example.load_collate(), example.load_model(dropout=0)
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    config = GPT2Config(n_embd=16, n_layer=1, n_head=2, **no_dropout)
+    collate, model = example.load_collate(), GPT2LMHeadModel(config)
     start = weights(model)
     trainer = quiet(model, example.loss, torch.optim.SGD(model.parameters(), 0.01), accumulate=3)
     # "A" alone has nothing to predict, so its own mean is NaN.

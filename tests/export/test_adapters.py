@@ -135,6 +135,18 @@ def test_an_adapter_that_was_added_in_place(add, tmp_path):
         assert_same_logits(kind.from_pretrained(export_both_ways(trainer, tmp_path, merge)), model)
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_an_adapter_that_from_pretrained_has_loaded_in_place_merges(family, tmp_path):
+    kind = on_disk(family, tmp_path / "base")
+    config = lora(family, target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), config).save_pretrained(
+        tmp_path / "a"
+    )
+    trainer = quiet(model := kind.from_pretrained(tmp_path / "a"))
+    assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, True)), model)
+    assert_same_logits(kind.from_pretrained(export_both_ways(trainer, tmp_path)), model)
+
+
 def test_mixed_adapters_can_only_be_merged(tmp_path):
     kind = on_disk("llama", tmp_path / "base")
     model = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora("llama"), mixed=True)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cpu
 
 BACKENDS = ("ddp", "fsdp", "zero3")
 # The other pairs run in a soak.
-USUAL = {("t5", "ddp"), ("mixtral", "fsdp"), ("llama", "zero3"), ("vit", "zero3")}
+USUAL = {("mixtral", "fsdp"), ("llama", "zero3")}
 CASES = [pytest.param(1, "ddp", family, id=f"{family}-plain") for family in FAMILIES] + [
     pytest.param(2, b, f, id=f"{f}-{b}", marks=() if (f, b) in USUAL else pytest.mark.soak)
     for f in FAMILIES

@@ -16,7 +16,7 @@ from evtrain.cli import main
 from evtrain_plugins import EMA, Pretrained
 from tests.export.families import TEXT, assert_same_files, holding
 from tests.helpers import Net, assert_same, loader, quiet, with_batch_norm
-from tests.sharding.backends import BACKENDS, under
+from tests.sharding.backends import BACKENDS, each, under
 
 pytestmark = pytest.mark.cpu
 
@@ -51,7 +51,7 @@ def rename(state, old, new):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("backend", BACKENDS)
+@each(BACKENDS, soak=["zero0", "zero1", "oss", "sddp"])
 def test_a_model_saves_its_average_in_its_own_way(backend, tmp_path):
     trainer = under(backend, Shared(scale=0.5), packs=[ema := EMA(0.5)])
     trainer.fit(loader(12))
@@ -150,8 +150,8 @@ def test_diffusers_opens_its_adapter_and_the_merged_model(backend, tmp_path):
     model = conditional_unet()
     trainer = trained(backend, model, lambda m, x: F.mse_loss(conditioned(m, x), x), IMAGES)
     expected = holding(conditional_unet(), trainer)
-    for each in (model, expected):
-        each.set_adapters("default", 0.5)
+    for adapted in (model, expected):
+        adapted.set_adapters("default", 0.5)
     trainer.export(tmp_path / "adapter")
     trainer.export(tmp_path / "merged", merge=True)
     adapted = conditional_unet(adapted=False)
@@ -195,6 +195,11 @@ def test_sentence_transformers_opens_the_model_inside_its_loss(backend, form, tm
         if form != "whole":
             config = peft.LoraConfig(r=2, target_modules=["value"], init_lora_weights=False)
             model.add_adapter(config)
+            if evtrain.world().rank == 0:
+                model.save_pretrained(str(tmp_path / "adapted"), create_model_card=False)
+            model = encoder(tmp_path / "adapted")  # loading one changes how transformers saves
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_("lora_" in name)
             next(m for m in model.modules() if hasattr(m, "set_scale")).set_scale("default", 9)
         return SoftmaxLoss(model, TEXT["hidden_size"], 2)
 

@@ -95,7 +95,7 @@ def test_a_slow_average_of_16_bit_weights_still_moves():
     assert trainer.predict([rows(1)], lambda model, _: model.w.item()) == [62.25]
 
 
-@everywhere
+@each_on_ranks(["fsdp", "zero2"], plain=True)  # the EMA's test covers every backend
 def test_swa_is_torchs(backend):
     trainer = under(backend, packs=[swa := SWA(start=2, every=2)])
     trainer.fit(loader(36))

@@ -36,7 +36,7 @@ def test_the_update_and_the_logged_loss_are_the_same(where, caplog):
 
 @pytest.mark.ranks(1)
 @pytest.mark.isolated
-@each(BACKENDS)
+@each(BACKENDS, soak=["zero0", "zero1", "zero2", "oss", "sddp", "fairscale-fsdp"])
 def test_one_process_retries_under_any_backend(backend):
     trainer = under(backend, loss=fitting(4), packs=[AutoMicrobatch()])
     trainer.fit(loader(23, 7))

@@ -26,7 +26,7 @@ def sparse_net():
 
 
 @pytest.mark.ranks(2)
-@each(BACKENDS)
+@each(BACKENDS, soak=["zero0", "zero1", "zero2", "oss", "sddp"])
 def test_own_losses_and_a_scheduled_attribute_train_as_the_plain_loop_does(backend):
     strengths = iter([1.0, 2.0, 3.0, 4.0])
 

@@ -140,7 +140,7 @@ def test_a_family_gets_the_tensors_of_from_pretrained(family, tmp_path):
 
 
 # The others take as long, and wait for the soak.
-SHARDED = ["LlamaForCausalLM", "MixtralForCausalLM", "T5ForConditionalGeneration"]
+SHARDED = ["LlamaForCausalLM", "MixtralForCausalLM"]
 
 
 @pytest.mark.ranks(2)

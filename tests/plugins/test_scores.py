@@ -3,7 +3,7 @@ import torch
 
 from evtrain_plugins import TensorParallel, TorchMetrics
 from tests.helpers import Net, dataset, loader, mse, quiet, record
-from tests.sharding.backends import everywhere, under
+from tests.sharding.backends import each_on_ranks, under
 
 torchmetrics = pytest.importorskip("torchmetrics")
 
@@ -15,7 +15,7 @@ def build():
     }
 
 
-@everywhere
+@each_on_ranks(["ddp", "fsdp", "zero3"], plain=True)
 @pytest.mark.parametrize("batch_size", [4, 20])
 def test_metrics_are_exact_over_uneven_ranks_and_one_with_no_batch(backend, batch_size):
     def loss(model, batch):

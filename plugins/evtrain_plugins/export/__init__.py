@@ -12,8 +12,6 @@ from evtrain import CheckpointError
 from evtrain.toolkit import Weights, saves_itself
 from evtrain_plugins.export import models
 
-_PREFIX = "base_model.model."
-
 
 def takes(model: Any) -> bool:
     # peft's tuners, such as a bare LoraModel, cannot be saved by themselves.
@@ -60,7 +58,7 @@ def from_description(
     from evtrain_plugins.export import adapters
 
     if description["in_place"]:
-        weights = {_PREFIX + key: lazy for key, lazy in weights.items()}
+        weights = {models.PEFT_PREFIX + key: lazy for key, lazy in weights.items()}
     twin = adapters.build(description["peft"], models.build(base))
     return from_twin(twin, weights, merge, folder)
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from evtrain import CheckpointError
 from evtrain.toolkit import Lazy, Weights, computed_together, make_twin
 from evtrain_plugins.export.adapters import sources
+from evtrain_plugins.export.models import forget_adapters
 
 
 def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
@@ -68,9 +69,8 @@ def _without_adapters(module: Any) -> Any:
         return module.get_base_layer()
     for name, child in list(module.named_children()):
         setattr(module, name, _without_adapters(child))
-    if vars(module).pop("peft_config", None):
-        # transformers and diffusers have no public way to forget an adapter that was merged.
-        module._hf_peft_config_loaded = False
+    if "peft_config" in vars(module):
+        forget_adapters(module)
     return module
 
 

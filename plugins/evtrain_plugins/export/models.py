@@ -1,7 +1,8 @@
 """Whole transformers models, under the names and in the shapes that `save_pretrained` writes.
 
 It would need all the weights at once, so its steps are taken here, one group of weights at a time.
-They have no public names: `_weight_conversions`, `_keys_to_ignore_on_save`, `core_model_loading`.
+They have no public names: `_weight_conversions`, `_keys_to_ignore_on_save`, `core_model_loading`
+and `_hf_peft_config_loaded`.
 """
 
 import copy
@@ -31,6 +32,7 @@ from evtrain.toolkit import (
 )
 
 FILE = "model.safetensors"
+PEFT_PREFIX = "base_model.model."
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def describe(model: Any) -> dict[str, Any]:
     if model.can_generate():
         generation: Any = model.generation_config
         files["generation_config.json"] = generation.to_json_string(keys_to_pop=["compile_config"])
-    used = getattr(model, "_weight_conversions", None)
+    used = _own_conversions(model)
     return description | {
         "is_stock": kind.__module__.startswith("transformers.models."),
         "name_or_path": model.name_or_path,
@@ -94,6 +96,7 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
     if not isinstance(twin, PreTrainedModel):
         save_in_own_format(twin, weights, folder)
         return {}
+    twin._weight_conversions = _own_conversions(twin)
     # The config gets the dtype of the first parameter, as in a model that was really saved.
     for key, parameter in twin.named_parameters():
         if key in weights:
@@ -113,6 +116,23 @@ def save(twin: Any, weights: Weights, folder: Path) -> dict[str, Weights]:
         transformers.logging.set_tqdm_hook(hook)
     (folder / FILE).unlink(missing_ok=True)
     return {FILE: _as_on_disk(twin, {key: weights[key] for key in kept})}
+
+
+def forget_adapters(model: Any) -> None:
+    """Make a model whose adapters were added in place, and are now merged, save itself whole."""
+    del model.peft_config
+    model._hf_peft_config_loaded = False  # as transformers and diffusers both call it
+    model._weight_conversions = _own_conversions(model)
+
+
+def _own_conversions(model: Any) -> Any:
+    """Those that loading has used. With None, saving reverses the usual ones for the class.
+
+    Loading an adapter in place replaces them with its own, which give all keys peft's prefix.
+    """
+    used = getattr(model, "_weight_conversions", None)
+    patterns = (pattern for each in used or () for pattern in each.source_patterns)
+    return None if any(pattern.startswith(PEFT_PREFIX) for pattern in patterns) else used
 
 
 def _as_on_disk(twin: Any, weights: Weights) -> Weights:
