@@ -52,6 +52,7 @@ MERGING = {
     "tokens": ("llama", lora("llama", trainable_token_indices=[4, 5, 6])),
     "ia3": ("llama", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])),
     "lokr": ("llama", peft.LoKrConfig(target_modules=["v_proj"])),
+    "oft": ("llama", peft.OFTConfig(oft_block_size=4, target_modules=["v_proj"])),
     "norms": ("llama", peft.LNTuningConfig(target_modules=["norm"])),
 }
 PROMPTS = {

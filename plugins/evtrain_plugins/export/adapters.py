@@ -11,6 +11,7 @@ import peft
 import torch
 from peft.tuners.adalora import AdaLoraLayer
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lycoris_utils import LycorisLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
@@ -79,8 +80,10 @@ def _layers(model: Any) -> list[Any]:
 
 def _scaling(layer: Any) -> dict[str, float]:
     """The factor on each adapter's output, for the methods that let a script change it."""
-    has_factors = hasattr(layer, "set_scale")
-    return {name: float(value) for name, value in layer.scaling.items()} if has_factors else {}
+    # AdaLoRA inherits LoRA's `set_scale`, whose formula is not its own.
+    if not isinstance(layer, LoraLayer | LycorisLayer) or isinstance(layer, AdaLoraLayer):
+        return {}
+    return {name: float(value) for name, value in layer.scaling.items()}
 
 
 def with_scaling_folded(twin: Any, weights: Weights) -> Weights:
@@ -88,8 +91,7 @@ def with_scaling_folded(twin: Any, weights: Weights) -> Weights:
     lazies = sources(twin, weights)
     scaled: dict[Lazy, Lazy] = {}
     for layer in _layers(twin):
-        # AdaLoRA has LoRA's `set_scale`, but another formula.
-        for name, actual in ({} if isinstance(layer, AdaLoraLayer) else _scaling(layer)).items():
+        for name, actual in _scaling(layer).items():
             layer.set_scale(name, 1.0)
             if math.isclose(actual, layer.scaling[name]):
                 continue
