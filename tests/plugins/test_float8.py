@@ -1,3 +1,5 @@
+import dataclasses
+import pickle
 from unittest import mock
 
 import pytest
@@ -39,8 +41,6 @@ def gap(first, second):
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
 def test_it_is_torchaos_plain_loop_and_not_the_bf16_one(recipe, caplog):
-    import dataclasses
-
     config = float8.Float8LinearConfig.from_recipe_name(recipe)
     on_cpu = evtrain.world().device.type == "cpu"
     config = dataclasses.replace(config, emulate=on_cpu, pad_inner_dim=True)
@@ -70,7 +70,7 @@ def test_under_sharding_it_is_what_ddp_gives(backend):
 
 
 def test_a_run_can_switch_it_on_and_off_and_its_export_is_plain(tmp_path):
-    for steps, packs in enumerate([[], [Float8("1"), Compile(backend="aot_eager")], []], 1):
+    for steps, packs in enumerate([[], [Float8("1"), Compile(backend="eager")], []], 1):
         trainer = quiet(
             net(), packs=[*packs, Precision("bf16-mixed"), Checkpoint(tmp_path / "run")]
         )
@@ -79,6 +79,15 @@ def test_a_run_can_switch_it_on_and_off_and_its_export_is_plain(tmp_path):
         (plain := net()).load_state_dict(load_file(tmp_path / "model.safetensors"))
         assert_same(plain, trainer, tolerance=0)
     assert trainer.state.micro_steps == 6
+
+
+def test_a_converted_model_pickles_takes_no_rows_and_serves_a_second_trainer():
+    quiet(model := net(), packs=[Float8("1"), "bf16-mixed"]).fit(loader(3))
+    model = pickle.loads(pickle.dumps(model))
+    trainer = quiet(model, packs=[pack := Float8("1", "rowwise"), "bf16-mixed"])
+    trainer.fit(loader(3))
+    assert pack.converted == ["1.0.0", "1.1.0"]
+    assert model(torch.ones(0, 5, device=trainer.device)).shape == (0, 3)
 
 
 def test_by_default_it_takes_the_large_layers_and_no_head():

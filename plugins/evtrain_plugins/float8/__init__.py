@@ -1,7 +1,5 @@
 """Matrix products in float8, on torchao."""
 
-import dataclasses
-import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from evtrain import ConfigError, Pack, Trainer, wrap
 from evtrain.concerns import Dtypes
@@ -56,6 +54,7 @@ class Float8(Pack):
         self._layers = self._choose(trainer.model)
 
     def explain(self) -> list[str]:
+        """Its line in `trainer.explain()`."""
         if not self._layers:
             return ["no linear layer is large enough to gain. Choose some with Float8(layers=...)."]
         # Numbers give way to stars, so that all the blocks' layers read as one.
@@ -66,38 +65,29 @@ class Float8(Pack):
             f"{kind} ({count})" if count > 1 else kind or "the model"
             for kind, count in kinds.items()
         )
-        return [f"{self.recipe}{', emulated,' * self._emulated} in {listed}"]
+        how = f"{self.recipe}, emulated," if self._emulated else self.recipe
+        return [f"{how} in {listed}"]
 
     @wrap("convert", innermost=True, fillers=True)
     def convert(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        from evtrain_plugins.float8.linear import convert_in_place
 
         proceed()
-        dtypes = event.trainer.declared(Dtypes)
-        for layer in self._layers.values():
-            if (
-                (dtypes.autocast or dtypes.parameters) if dtypes else layer.weight.dtype
-            ) != torch.bfloat16:
-                raise ConfigError(
-                    'Float8 computes the rest in bfloat16. Add "bf16-mixed" to packs=.'
-                )
-        config = Float8LinearConfig.from_recipe_name(self.recipe)
-        # Padding lets a batch have any number of tokens.
-        config = dataclasses.replace(config, emulate=self._emulated, pad_inner_dim=True)
-        plain = nn.Linear(_ALIGNMENT, _ALIGNMENT, device="meta")
-        template = convert_to_float8_training(plain, config=config)
-        settings = {key: value for key, value in vars(template).items() if key not in vars(plain)}
-        # torchao would make new modules, and lose their hooks and whoever refers to them.
-        for layer in self._layers.values():
-            layer.__class__ = _following_autocast(template.__class__)
-            vars(layer).update(settings)
+        layers, dtypes = list(self._layers.values()), event.trainer.declared(Dtypes)
+        declared = dtypes and (dtypes.autocast or dtypes.parameters)
+        if any((declared or layer.weight.dtype) != torch.bfloat16 for layer in layers):
+            raise ConfigError('Float8 computes the rest in bfloat16. Add "bf16-mixed" to packs=.')
+        convert_in_place(layers, self.recipe, self._emulated)
         self.converted = list(self._layers)
         if event.trainer.world.rank == 0:
             logger.warning("%s", printable(f"Float8: {self.explain()[0]}"))
 
     def _choose(self, model: nn.Module) -> dict[str, nn.Linear]:
-        # A subclass has a forward pass of its own, or is never called.
-        layers = {own_name(n): m for n, m in model.named_modules() if type(m) is nn.Linear}
+        from evtrain_plugins.float8.linear import Float8Linear
+
+        # Any other subclass has a forward pass of its own, or is never called.
+        kinds = (nn.Linear, Float8Linear)
+        layers = {own_name(n): m for n, m in model.named_modules() if type(m) in kinds}
         choice = getattr(model, "float8_layers", None) if self._choice is None else self._choice
         if choice is None:
             from torchao.float8 import _auto_filter_for_recipe  # its measured thresholds
@@ -128,23 +118,10 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _outline(layer: nn.Linear) -> nn.Linear:
-    """A backend may have emptied the layer's own weight already."""
+    """A layer of the same size, since a backend may have emptied this one's weight already."""
     return nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
 
 
 def _has_hardware(device: torch.device) -> bool:
     least = (9, 4) if torch.version.hip else (8, 9)
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= least
-
-
-@functools.cache
-def _following_autocast(base: Any) -> type[Any]:
-    class Float8Linear(base):  # type: ignore[misc]
-        """torchao's layer follows only a GPU's autocast."""
-
-        def forward(self, input: Tensor) -> Any:
-            if input.is_cpu and torch.is_autocast_enabled("cpu"):
-                input = input.to(torch.get_autocast_dtype("cpu"))
-            return super().forward(input)
-
-    return Float8Linear
