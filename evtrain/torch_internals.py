@@ -9,7 +9,7 @@ import importlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -375,9 +375,9 @@ def clear_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def below_autograd_and_autocast() -> AbstractContextManager[None]:
-    """Operations inside go straight to their kernels."""
-    return cast(AbstractContextManager[None], torch._C._ExcludeDispatchKeyGuard(_above_kernels()))
+def below_autograd_and_autocast() -> Any:
+    """A context in which operations go straight to their kernels."""
+    return torch._C._ExcludeDispatchKeyGuard(_above_kernels())
 
 
 @functools.cache
@@ -474,3 +474,32 @@ def allow_recomputing_draws_beside_dtensors() -> None:
 def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
     """The module's live table of hooks that edit its `state_dict`. Nothing public lists them."""
     return module._state_dict_hooks
+
+
+# The operation behind `Tensor.to`.
+TO_COPY = torch.ops.aten._to_copy.default
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    """Whether this is the call of a function that `torch.compile` has returned."""
+    is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    return is_dynamos and frame.f_code.co_name == "compile_wrapper"
+
+
+def function_modes() -> list[Any]:
+    """The TorchFunctionModes that are active, outermost first."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Any]]:
+    """The live table that `register_hook` fills, by the ids of the handles."""
+    return tensor._backward_hooks or {}
+
+
+def compile_checkpoints_with_side_effects() -> None:
+    """By default torch does not compile a checkpointed block that changes any Python object.
+
+    The blocks of transformers do. With this setting, the second run does not repeat the change.
+    """
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True

@@ -1,6 +1,7 @@
 """torch's private names live in one module, do what it says, and may go if they only buy speed."""
 
 import ast
+import sys
 
 import pytest
 import torch
@@ -114,3 +115,16 @@ def test_optimizers_and_schedulers():
     torch_internals.prepend_step_post_hook(optimizer, lambda *_: calls.append("ours"))
     optimizer.step()
     assert calls == ["ours", "the user's"]
+
+
+def test_what_capture_and_compile_ask():
+    tensor, found = torch.zeros(1, requires_grad=True), []
+    handle = tensor.register_hook(torch.neg)
+    assert torch_internals.tensor_hooks(tensor) == {handle.id: torch.neg}
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert torch_internals.function_modes()[-1] is mode
+    compiled = torch.compile(lambda: found.append(sys._getframe(1)), backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        compiled()
+    assert torch_internals.enters_compiled_code(found[0])
+    assert not torch_internals.enters_compiled_code(sys._getframe())

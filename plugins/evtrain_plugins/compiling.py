@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,16 +11,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from evtrain import Pack, Trainer, on, wrap
+from evtrain import ConfigError, Pack, Trainer, on, wrap
 from evtrain.concerns import Replays, Sharding
 from evtrain.errors import unknown
 from evtrain.events import BatchEvent, Event, LossFunction, PrepareEvent
 from evtrain.sharding import Selector, find_blocks
 from evtrain.toolkit import with_visible_means
-from evtrain.torch_internals import compile_as_one_frame, graph_compiler
+from evtrain.torch_internals import (
+    compile_as_one_frame,
+    compile_checkpoints_with_side_effects,
+    graph_compiler,
+    tensor_hooks,
+)
 
 logger = logging.getLogger("evtrain")
 _WITHOUT_CUDA_GRAPHS = {
@@ -37,12 +44,22 @@ _NOTHING_COMPILED = (
 )
 
 
+_UNREACHED_HOOK = (
+    "A hook or retain_grad() asks for the gradient of a tensor, such as the logits, from which the "
+    "same compiled graph computes the loss. Autograd does not see inside that graph, and would "
+    "miss the gradient. Use Compile(loss=False) and compute the loss outside the model, or compile "
+    "only the inner modules with Compile(blocks=...)."
+)
+
+
 @dataclass
 class _Pass:
     """What a forward pass and the compiled graphs that it runs tell each other."""
 
     is_watched: bool = False
     graphs: int = 0
+    # Gradient hooks with lower ids may be a sharding backend's.
+    first_hook: int = 0
 
 
 _current: ContextVar[_Pass | None] = ContextVar("compiled pass", default=None)
@@ -56,15 +73,49 @@ class _Backend:
     dynamic: bool | None
 
     def __call__(self, graph: Any, inputs: Any, mode: Any = None, options: Any = None) -> Any:
-        run_watched = with_visible_means(graph)  # first, since a backend may rewrite the graph
+        # These come first, since a backend may rewrite the graph.
+        run_watched, inner = with_visible_means(graph), _inner_outputs(graph)
         compiled = graph_compiler(self.backend, mode, options, self.dynamic)(graph, inputs)
 
         def run(*arguments: Any) -> Any:
             current = _current.get() or _Pass()
             current.graphs += 1
-            return run_watched(compiled, arguments) if current.is_watched else compiled(*arguments)
+            outputs = (
+                run_watched(compiled, arguments) if current.is_watched else compiled(*arguments)
+            )
+            for index in inner:
+                if outputs[index].grad_fn is not None:
+                    _forbid_hooks(outputs[index], current)
+            return outputs
 
         return run
+
+
+def _inner_outputs(graph: Any) -> list[int]:
+    """The indices of the outputs from which the graph computes a scalar output, such as a loss."""
+    outputs, ancestors = graph.graph.output_node().args[0], set[Any]()
+    values = [node.meta.get("example_value") for node in outputs]
+    trained = [i for i, value in enumerate(values) if getattr(value, "requires_grad", False)]
+    waiting = [outputs[index] for index in trained if not values[index].ndim]
+    while waiting:
+        found = set(waiting.pop().all_input_nodes) - ancestors
+        ancestors |= found
+        waiting += found
+    return [index for index in trained if outputs[index] in ancestors]
+
+
+def _forbid_hooks(output: Tensor, current: _Pass) -> None:
+    """A first hook, which raises if the tensor has been given others."""
+    reference = weakref.ref(output)
+
+    def check(gradient: Tensor | None) -> None:
+        if (tensor := reference()) is None:
+            return
+        others = (key for key in tensor_hooks(tensor) if key != own)
+        if tensor.retains_grad or any(key >= current.first_hook for key in others):
+            raise ConfigError(_UNREACHED_HOOK)
+
+    own = output.register_hook(check).id
 
 
 class Compile(Pack):
@@ -90,7 +141,7 @@ class Compile(Pack):
 
     def setup(self, trainer: Trainer) -> None:
         self._trainer, self._blocks = trainer, find_blocks(trainer.model, self._selector)
-        self._by_block = False
+        self._by_block = self._is_sharded = False
         self._losses: dict[int, LossFunction] | None = None
         self._passes = self._most_graphs = 0
         self._is_decoding = self._has_warned = False
@@ -116,14 +167,15 @@ class Compile(Pack):
 
     @wrap("compile")
     def compile_model(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
-        is_shared = event.trainer.declared(Sharding) is not None
+        compile_checkpoints_with_side_effects()
+        self._is_sharded = event.trainer.declared(Sharding) is not None
         self._by_block = self._selector is not None or (
-            is_shared and not all(map(_is_single_layer, self._blocks))
+            self._is_sharded and not all(map(_is_single_layer, self._blocks))
         )
         # The model is compiled in place too. Inside a compiled loss that makes no difference, and
         # it serves other functions, and a loss on which torch gives up.
         for module in self._blocks if self._by_block else [event.model]:
-            if _is_torchs(module):
+            if _is_from_torch(module):
                 compile_as_one_frame(module, self._options)
             else:
                 module.compile(**self._options)
@@ -144,6 +196,8 @@ class Compile(Pack):
         finally:
             _current.reset(token)
             event.fn = fn
+        if self._is_sharded:
+            current.first_hook = RemovableHandle.next_id
         self._most_graphs = max(self._most_graphs, current.graphs)
         self._passes += event.training
         if self._passes == _FIRST_PASSES:
@@ -202,9 +256,9 @@ def _without_cuda_graphs(given: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _is_torchs(module: nn.Module) -> bool:
+def _is_from_torch(module: nn.Module) -> bool:
     return type(module).forward.__module__.startswith("torch.nn.")
 
 
 def _is_single_layer(module: nn.Module) -> bool:
-    return _is_torchs(module) and not any(True for _ in module.children())
+    return _is_from_torch(module) and not any(True for _ in module.children())

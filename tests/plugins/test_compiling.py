@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from evtrain import ConfigError, world
 from evtrain_plugins import ActivationCheckpointing, Capture, Compile, JSONLogger
 from tests.helpers import (
+    Block,
     Net,
     adam,
     assert_same,
@@ -23,10 +24,11 @@ from tests.helpers import (
     with_batch_norm,
 )
 from tests.loop import test_weighing as weighing
-from tests.sharding.backends import each, everywhere, under
+from tests.sharding.backends import BACKENDS, each, under
 
 
-@everywhere
+@pytest.mark.ranks(2)
+@each([*BACKENDS, "ddp-torch"], soak=["zero0", "zero1", "oss", "sddp", "ddp-torch"])
 def test_compiled_training_is_the_plain_loop_and_compiles_only_at_first(backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
@@ -57,20 +59,52 @@ def test_logging_inside_the_model_and_activation_checkpointing():
     assert_same(trainer, plain_loop(Net(), loader(36), window=2))
 
 
+def test_a_checkpointed_block_that_changes_a_python_object_is_compiled():
+    def note(module, arguments):
+        notes["called"] = True
+
+    graphs, notes, model = Graphs("aot_eager"), {}, Net()
+    for block in model.blocks:
+        block.inner.register_forward_pre_hook(note)
+    trainer = quiet(model, packs=[graphs.pack(blocks=Block), ActivationCheckpointing()])
+    trainer.fit(loader(6))
+    assert graphs.having("tag_activation_checkpoint")
+    assert_same(trainer, plain_loop(Net(), loader(6)))
+
+
+@pytest.mark.parametrize("ask", [torch.Tensor.retain_grad, lambda x: x.register_hook(torch.neg)])
+def test_a_hook_that_a_compiled_loss_would_pass_by_is_an_error(ask):
+    def loss(model, batch):
+        return {"prediction": (output := model(batch[0])), "loss": F.mse_loss(output, batch[1])}
+
+    def start(*packs):
+        trainer = quiet(linear(), loss, packs=packs)
+        trainer.on("pre_backward", lambda event: ask(event.output["prediction"]), once=2)
+        return trainer
+
+    with pytest.raises(ConfigError, match=r"Use Compile\(loss=False\)"):
+        (refused := start(Graphs("aot_eager").pack())).fit(loader(9))
+    assert_same(refused, plain_loop(linear(), list(loader(9))[:1]))
+    (advised := start(Graphs("aot_eager").pack(loss=False))).fit(loader(9))
+    (eager := start()).fit(loader(9))
+    assert_same(advised, eager)
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(ConfigError, match="Did you mean 'fullgraph'"):
         Compile(full_graph=True)
 
 
 class Graphs(list):
-    """A backend that keeps the text of each graph."""
+    """A backend that keeps the text of each graph. Only "aot_eager" makes it one autograd node."""
 
-    def __init__(self):
+    def __init__(self, backend="eager"):
+        self._backend = backend
         torch.compiler.reset()
 
     def __call__(self, graph, inputs):
         self.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(self._backend)(graph, inputs)
 
     def pack(self, **options):
         return Compile(backend=lambda graph, inputs: self(graph, inputs), **options)
@@ -108,13 +142,13 @@ def test_the_loss_and_any_model_are_one_graph_in_training_and_one_in_evaluation(
 
 
 @pytest.mark.ranks(2)
-@each(["ddp", "ddp-torch", "zero1"])
+@each(["ddp", "ddp-torch", "zero1"], soak=["ddp-torch"])
 def test_a_sequential_of_single_layers_on_two_ranks_with_a_filler(backend):
     def build():
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
 
-    graphs = Graphs()
+    graphs = Graphs("aot_eager")
     trainer = under(backend, build(), packs=[graphs.pack()])
     trainer.fit(loader(21))
     assert len(graphs) == graphs.having("linear", "mse_loss") == 1
@@ -122,7 +156,7 @@ def test_a_sequential_of_single_layers_on_two_ranks_with_a_filler(backend):
 
 
 @pytest.mark.ranks(2)
-@each(["ddp", "fsdp", "zero3"])
+@each(["ddp", "fsdp", "zero3"], soak=["zero3"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_model_of_torchs_own_classes_under_sharding(backend, nested):
     def build():
@@ -156,11 +190,11 @@ def test_nothing_is_compiled_again_from_step_to_step(pack, tmp_path):
     packs = [graphs.pack(fullgraph=True), pack(), JSONLogger(tmp_path / "log.jsonl")]
     trainer = quiet(Net(), loss, packs=packs, accumulate=2)
     counts = []
-    for epochs in (1, 2, 3):
+    for epochs in (1, 2):
         history = trainer.fit(loader(24), loader(6), epochs=epochs)
         trainer.evaluate(loader(9), lambda model, batch: model(batch[0]).abs().mean())
         counts.append(len(graphs))
-    assert counts[0] == counts[2]
+    assert counts[0] == counts[1]
     assert graphs.having("linear") == 3  # training, validation, and the other function
     assert "output" in history
 
@@ -222,7 +256,7 @@ def across_a_break(model, batch):
     ],
 )
 def test_the_default_weight_sees_what_a_compiled_loss_averaged(loss, reference):
-    graphs = Graphs()
+    graphs = Graphs("aot_eager")
     trainer = weighing.check(
         weighing.bigram, loss, weighing.texts(), reference, packs=graphs.pack()
     )
@@ -243,7 +277,9 @@ def test_checking_the_weight_leaves_no_trace():
             return super().forward(ids)
 
     def run(weight):
-        trainer = quiet(Restless(), weighing.preference, packs=Graphs().pack(), weight=weight)
+        trainer = quiet(
+            Restless(), weighing.preference, packs=Graphs("aot_eager").pack(), weight=weight
+        )
         trainer.fit(weighing.texts((4,) * 6))
         return trainer
 

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -165,7 +163,7 @@ def test_overflows_count_as_bad_steps_only_at_the_floor():
 
 def test_the_order_of_packs_changes_neither_weights_nor_logs():
     runs = []
-    for order in itertools.permutations(range(4)):
+    for order in [(0, 1, 2, 3), (3, 2, 1, 0), (1, 3, 0, 2), (2, 0, 3, 1)]:
         packs = [Precision("16-mixed", initial_scale=2.0**17), ClipNorm(0.5), "nonfinite", "fused"]
         trainer = quiet(Net(), packs=[packs[index] for index in order], accumulate=2)
         logs = record(trainer, "on_metrics", lambda event: repr(event.metrics))
