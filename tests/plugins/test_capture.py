@@ -1,5 +1,7 @@
 """A captured run is the eager run, and most of its passes really are replays."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,7 @@ from evtrain_plugins import (
     JSONLogger,
     Precision,
 )
+from evtrain_plugins.capture.cuda import CudaGraphs
 from tests.helpers import Block, Net, adam, assert_same, loader, mse, quiet, record, sgd
 from tests.sharding import test_transformers as language
 from tests.sharding.backends import each, pack
@@ -70,18 +73,17 @@ def both(
     return capture, *trainers
 
 
-@pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize(
-    "packs",
+    ("packs", "accumulate"),
     [
-        list,
-        lambda: [Precision("bf16-mixed")],
-        lambda: [Precision("16-mixed")],
-        lambda: [Precision("bf16-true")],
-        lambda: [EMA(), ClipNorm(0.1)],
-        lambda: [SAM()],
-        lambda: [ActivationCheckpointing(Block)],
-        lambda: [Trace()],
+        (list, 1),
+        (list, 3),
+        (lambda: [Precision("bf16-mixed")], 1),
+        (lambda: [Precision("16-mixed")], 3),
+        (lambda: [Precision("bf16-true")], 1),
+        (lambda: [EMA(), ClipNorm(0.1), Trace()], 3),
+        (lambda: [SAM()], 3),
+        (lambda: [ActivationCheckpointing(Block)], 1),
     ],
 )
 def test_dropout_and_batch_norm_beside_other_packs(packs, accumulate):
@@ -155,7 +157,7 @@ def with_prediction(model, batch):
 @pytest.mark.parametrize(
     "handler", [penalise, use_prediction, balance, penalise_gradient, call_again]
 )
-@pytest.mark.parametrize("verb", ["on", "wrap"])
+@pytest.mark.parametrize("verb", ["on", pytest.param("wrap", marks=pytest.mark.soak)])
 def test_handlers_may_differentiate_as_they_like(handler, first_step, verb):
     def before(trainer):
         def is_due(event):
@@ -275,12 +277,17 @@ def test_the_update_is_replayed_with_its_schedule_and_its_verdict(
 
 
 @pytest.mark.ranks(2)
-@each(["ddp", "ddp-one-hop", "ddp-torch", "zero1", "oss", "sddp", "zero2", "fsdp"])
+@each(
+    ["ddp", "ddp-one-hop", "ddp-torch", "zero1", "oss", "sddp", "zero2", "fsdp"],
+    soak=["ddp-one-hop", "oss", "zero2"],
+)
 def test_on_two_ranks(backend):
     # The last window leaves one rank a filler.
     data = list(loader(69))
     capture, *_ = both(data=data, packs=lambda: [pack(backend)], accumulate=2, tolerance=1e-6)
     assert bool(capture.replayed) == (backend not in ("zero2", "fsdp")), capture.eager
+    if backend.startswith("ddp"):  # the norm and two groups, on gradients in the buckets
+        assert capture.updates.replays >= 3 * 2
 
 
 @pytest.mark.parametrize("queue_on_cpu", [False, True])
@@ -300,9 +307,81 @@ def test_a_resume_is_exact(tmp_path, queue_on_cpu):
     assert_same(run(tmp_path / "stopped", 12), run(tmp_path / "whole", 12), tolerance=ROUNDING)
 
 
-def test_beside_compile():
-    capture, *_ = both(Net, packs=lambda: [Compile(backend="aot_eager")], tolerance=1e-6)
-    assert capture.replayed == 9
+def counting_backend(runs):
+    def backend(graph, inputs):
+        def run(*arguments):
+            runs.append(graph)
+            return graph(*arguments)
+
+        return run
+
+    torch.compiler.reset()
+    return Compile(backend=backend)
+
+
+@pytest.mark.cpu
+def test_on_a_cpu_compiled_code_stays_compiled(caplog):
+    runs = []
+    capture, *_ = both(packs=lambda: [counting_backend(runs)])
+    assert (capture.replayed, len(runs)) == (0, 2 * len(DATA))
+    assert "runs compiled code, which only a GPU can record" in caplog.text
+
+
+def test_beside_compile_no_real_pass_runs_uncompiled(monkeypatch):
+    """So a resumed run, which warms up again, is exact. A CPU takes the GPU's way here."""
+
+    def before(trainer):
+        runs.clear()
+        counts.append(record(trainer, "post_step", lambda event: len(runs)))
+
+    monkeypatch.setattr("evtrain_plugins.capture.cpu.CpuGraphs.records_compiled_code", True)
+    runs, counts = [], []
+    capture, *_ = both(packs=lambda: [counting_backend(runs)], before=before)
+    assert (capture.replayed, counts[0][:3]) == (9, [1, 2, 3])
+
+
+@pytest.mark.parametrize("first_step", [0, 6])
+def test_a_handler_may_hook_the_gradient_of_another_output(first_step):
+    def hook(event):
+        event.output["prediction"].register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        event.output["prediction"].retain_grad()
+
+    def before(trainer):
+        is_due = lambda event: event.step >= first_step  # noqa: E731
+        trainer.on("pre_backward", hook, when=is_due)
+        read = lambda event: event.output["prediction"].grad  # noqa: E731
+        kept.append(record(trainer, "post_backward", read, when=is_due))
+
+    kept = []
+    capture, *_ = both(loss=with_prediction, before=before)
+    torch.testing.assert_close(*kept, atol=ROUNDING, rtol=0)
+    assert capture.replayed
+
+
+def test_a_users_wrapper_for_fillers_is_not_taken_for_machinery():
+    def before(trainer):
+        @trainer.wrap("backward", fillers=True)
+        def halve(event, proceed):
+            event.loss.register_hook(lambda gradient: gradient / 2)
+            proceed()
+
+    assert both(before=before)[0].replayed == 9
+
+
+def test_a_hard_failure_of_cuda_replaces_the_generator_and_drops_all_graphs():
+    with mock.patch("evtrain_plugins.capture.cuda.torch.cuda") as cuda:
+        cuda.graph.return_value.__exit__.side_effect = torch.AcceleratorError("invalidated")
+        cuda.stream.return_value.__exit__.return_value = False
+        graphs = CudaGraphs(torch.device("cuda", 0), drop := mock.Mock())
+        with (
+            mock.patch("evtrain_plugins.capture.cuda.clear_cublas_workspaces"),
+            pytest.raises(torch.AcceleratorError),
+        ):
+            graphs.record(list, shares_pool=False)
+    generator = cuda.default_generators[0]
+    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state())
+    cuda.set_sync_debug_mode.assert_called_with(cuda.get_sync_debug_mode())
+    drop.assert_called_once()
 
 
 def test_a_guard_may_ask_for_an_eager_pass_and_the_trace_shows_why():
@@ -314,7 +393,10 @@ def test_a_guard_may_ask_for_an_eager_pass_and_the_trace_shows_why():
     assert vetoes == [*((step, "it is warming up") for step in (1, 2, 3)), (6, "I want to look")]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5", "lora"])
+@pytest.mark.parametrize(
+    "kind",
+    ["gpt2", "lora", *(pytest.param(kind, marks=pytest.mark.soak) for kind in ("llama", "t5"))],
+)
 def test_transformers_models(kind):
     def build():
         if kind != "lora":

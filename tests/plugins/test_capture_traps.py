@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import queue
 import random
 import types
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import evtrain
 from evtrain import ConfigError
-from evtrain_plugins import Capture, OwnLosses, Precision, SetAttribute
+from evtrain_plugins import Capture, Checkpoint, OwnLosses, Precision, SetAttribute
 from tests.helpers import Net, assert_same, mse, quiet
 from tests.plugins.test_capture import DATA, ROUNDING, both, noisy
 
@@ -168,11 +169,10 @@ def test_noise_in_the_backward_pass_and_a_cache_of_casts_are_replayed():
     assert both(loss=cached, packs=lambda: [Precision("bf16-mixed")])[0].replayed == 9
 
 
-@pytest.mark.parametrize("kind", [RuntimeError, torch.AcceleratorError])
-def test_a_failed_recording_names_its_line_and_other_functions_go_on(kind, caplog):
+def test_a_failed_recording_names_its_line_and_other_functions_go_on(caplog):
     def score(model, batch):
         if model.head.weight is not weight[-1]:  # a recording has leaves of its own
-            raise kind("not while recording")
+            raise RuntimeError("not while recording")
         return mse(model, batch)
 
     def before(trainer):
@@ -181,7 +181,7 @@ def test_a_failed_recording_names_its_line_and_other_functions_go_on(kind, caplo
 
     weight = []
     capture, *_ = both(Net, before=before)
-    assert capture.replayed == (9 if kind is RuntimeError else 7)
+    assert capture.replayed == 9
     assert f"{HERE}:{score.__code__.co_firstlineno + 2} failed (not while" in caplog.text
 
 
@@ -239,17 +239,6 @@ def test_so_it_is_after_a_change_to_what_the_function_names():
     assert capture.replayed == 3
 
 
-def test_so_it_is_after_a_change_to_a_small_array():
-    factors = numpy.ones(2)
-
-    def before(trainer):
-        factors.fill(1)
-        trainer.on("post_step", lambda event: factors.fill(2), once=6)
-
-    capture, *_ = both(loss=lambda m, b: mse(m, b) * float(factors[0]), before=before)
-    assert capture.replayed == 3 + 3
-
-
 def test_what_changes_at_every_step_is_named(caplog):
     def loss(model, batch):
         return mse(model, batch) * (1 if model.trainer.state.step < 20 else 2)
@@ -305,23 +294,128 @@ class Reverse(torch.autograd.Function):
         return gradient * -context.strength, None
 
 
-@pytest.mark.parametrize("steps", [12, 40])
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_change_that_nothing_foresaw_is_an_error_that_names_the_line(steps, where, monkeypatch):
-    import os
+class Scheduled(torch.autograd.Function):
+    strength = 1
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * Scheduled.strength
+
+
+def installed(source):
+    """A module that seems to have been installed with pip."""
+    module = types.ModuleType("library")
+    module.__file__ = torch.__file__.replace("torch/__init__", "library")
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    return module
+
+
+def by_variable(monkeypatch):
+    factor = lambda: float(os.getenv("STRENGTH", "1"))  # noqa: E731
+    return lambda m, b: mse(m, b) * factor(), lambda n: monkeypatch.setenv("STRENGTH", str(n))
+
+
+def by_argument(monkeypatch):
+    def helper(value, given):
+        return value * given.strength
+
+    options = types.SimpleNamespace()
+    return lambda m, b: helper(mse(m, b), options), lambda n: setattr(options, "strength", n)
+
+
+def by_new_attribute(monkeypatch):
+    def change(n):
+        vars(options).clear() if n == 1 else setattr(options, "strength", n)
+
+    options = types.SimpleNamespace()
+    return lambda m, b: mse(m, b) * getattr(options, "strength", 1), change
+
+
+def by_library(monkeypatch):
+    library = installed("def scale(x): return x * _strength")
+    return lambda m, b: library.scale(mse(m, b)), lambda n: setattr(library, "_strength", n)
+
+
+def by_backward(monkeypatch):
+    return (
+        lambda m, b: Scheduled.apply(mse(m, b)),
+        lambda n: monkeypatch.setattr(Scheduled, "strength", n),
+    )
+
+
+def by_array(monkeypatch):
+    factors = numpy.ones(1000)
+    return lambda m, b: mse(m, b) * float(factors[0]), factors.fill
+
+
+@pytest.mark.parametrize(
+    "make", [by_variable, by_argument, by_new_attribute, by_library, by_backward, by_array]
+)
+def test_so_it_is_after_a_change_to_what_any_function_of_the_pass_reads(make, monkeypatch):
+    def before(trainer):
+        change(1)
+        trainer.on("post_step", lambda event: change(2), once=6)
+
+    loss, change = make(monkeypatch)
+    assert both(Net, loss, before=before)[0].replayed == 3 + 3
+
+
+def reading_a_file(folder, where="forward", packs=()):
+    """A trainer whose loss changes after 8 steps, in a way that no Python value shows."""
 
     def loss(model, batch):
-        strength = float(os.getenv("STRENGTH", "1"))
+        strength = 1.0 + os.path.exists(flag)  # noqa: PTH110
         if where == "backward":
             return Reverse.apply(mse(model, batch), strength)
         return mse(model, batch) * strength
 
-    trainer = quiet(Net(), loss, packs=[Capture()])
-    trainer.on("post_step", lambda event: monkeypatch.setenv("STRENGTH", "2"), once=8)
-    line = loss.__code__.co_firstlineno + (4 if where == "forward" else 0)
+    flag = str(folder / "flag")
+    trainer = quiet(Net(), loss, packs=[Capture(), *packs])
+    trainer.on("post_step", lambda event: (folder / "flag").touch(), once=8)
+    return trainer, loss.__code__.co_firstlineno + (4 if where == "forward" else 0)
+
+
+@pytest.mark.parametrize("steps", [12, 40])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_change_that_nothing_foresaw_is_an_error_that_names_the_line(steps, where, tmp_path):
+    trainer, line = reading_a_file(tmp_path, where)
     with pytest.raises(ConfigError, match=rf"out of date: .*{HERE}:{line} now .* Steps since 3 "):
         trainer.fit(DATA, steps=steps)
-    assert trainer.state.step == min(steps - 1, 19)
+    assert trainer.state.step == min(steps, 19)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_such_a_change_reaches_no_checkpoint(tmp_path, precision):
+    checkpoints = Checkpoint(tmp_path / "run", every=5)
+    trainer, _ = reading_a_file(tmp_path, packs=[checkpoints, precision])
+    with pytest.raises(ConfigError, match="Steps since 5 "):
+        trainer.fit(DATA)
+    trainer.wait_for_save()
+    assert (trainer.state.step, checkpoints.latest.endswith("5")) == (10, True)
+
+
+def test_a_wrappers_context_is_not_taken_for_such_a_change(tmp_path, caplog):
+    def attention(model, batch):
+        x = model(batch[0])[None, None]
+        return F.mse_loss(F.scaled_dot_product_attention(x, x, x)[0, 0], batch[1])
+
+    def plainly(event, proceed):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            proceed()
+
+    trainer = quiet(Net(), attention, packs=[capture := Capture(), Checkpoint(tmp_path, every=8)])
+    trainer.wrap("forward", plainly)
+    trainer.fit(DATA)
+    assert capture.replayed == 9
+
+
+def test_a_copy_between_devices_is_not_replayed(caplog):
+    both(loss=lambda model, batch: mse(model, batch) + 0 * batch[0].to("meta").ndim)
+    assert "copies a tensor between the host and the device" in caplog.text
 
 
 def test_a_new_function_for_each_pass_and_a_batch_of_objects(caplog):

@@ -2,35 +2,39 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from evtrain import ConfigError, Layout, Pack, Signal, Trainer, on, replace, signals, veto, wrap
 from evtrain.concerns import Replays
 from evtrain.errors import printable, require_count
-from evtrain.events import BackwardEvent, BatchEvent, FitEvent, NormEvent
-from evtrain.torch_internals import has_gradient_hooks, in_dispatch_mode
-from evtrain_plugins.capture.buffers import Buffer
-from evtrain_plugins.capture.cpu import CpuGraphs
-from evtrain_plugins.capture.cuda import CudaGraphs
-from evtrain_plugins.capture.passes import Outcome, Watched, as_when_recorded, outline
-from evtrain_plugins.capture.recording import Graphs, Recording
-from evtrain_plugins.capture.replay import Replay
-from evtrain_plugins.capture.shapes import WARMING_UP, Shapes, is_check_due
-from evtrain_plugins.capture.source import failed_line
-from evtrain_plugins.capture.tape import Unreplayable
+from evtrain.events import BackwardEvent, BatchEvent, Event, NormEvent
+from evtrain.torch_internals import has_gradient_hooks
+from evtrain_plugins.capture.cache import RecordingCache
+from evtrain_plugins.capture.hooks import Hooks, OutputHooks, register
+from evtrain_plugins.capture.passes import Outcome, as_when_recorded, outputs_of
+from evtrain_plugins.capture.recorder import LOOKED_INTO, WARMING_UP, Recorder, WarmUp
+from evtrain_plugins.capture.recording import Recording
+from evtrain_plugins.capture.replay import AutogradReplay, DirectReplay
 from evtrain_plugins.capture.update import Updates
 
 logger = logging.getLogger("evtrain")
 pre_replay = Signal("pre_replay", BatchEvent, vetoable=True, depth=5)
-# As many functions keep their graphs.
-_MOST_FUNCTIONS = 16
-_LOOKED_INTO = "the loop or a pack looks into this pass"
-_NEW_FUNCTION = "a handler gives each pass a new function"
+# A guard's reasons may all differ.
+_MOST_REASONS = 100
+# Handlers at these may differentiate a pass's outputs, or hook them.
+_IN_A_PASS = (
+    signals.micro_batch,
+    signals.forward,
+    signals.pre_backward,
+    signals.backward,
+    signals.post_backward,
+)
+# Wrappers of these may change how the loss function runs.
+_AROUND_A_PASS = (signals.step, signals.micro_batch, signals.forward)
 
 
 class Capture(Pack):
@@ -62,33 +66,26 @@ class Capture(Pack):
         device = trainer.device
         if device.type not in ("cpu", "cuda"):
             raise ConfigError(f"Capture runs on CUDA and on CPUs, not on {device}. Leave it out.")
-        self._trainer, self._kind = trainer, device.type
-        self._graphs: Graphs = CpuGraphs(device) if device.type == "cpu" else CudaGraphs(device)
-        self._room = self._max_bytes or self._graphs.capacity // 2
-        self._functions: dict[tuple[int, int, bool], Shapes] = {}
-        self._buffers: dict[Tensor, Buffer] = {}
-        self.updates = Updates(trainer, self._graphs, self._buffers)
-        self._replay: Replay | None = None  # the last, whose activations are in the graphs' pool
-        self._awaiting: Replay | None = None  # a direct one, before its backward pass
+        self._trainer = trainer
+        self._recorder = recorder = Recorder(trainer, self._most_shapes, self._max_bytes)
+        self.updates = Updates(trainer, recorder.graphs, recorder.buffers)
+        # What the coming backward pass does in the place of plain autograd.
+        self._backward: Callable[[Tensor, Callable[[], Any]], None] | None = None
+        # The copies of outputs that handlers may hook, and the function that takes such hooks over.
+        self._hookable: tuple[dict[int, Tensor], Callable[[Hooks], None]] | None = None
         self._reason: str | None = None
-        self._plan: object = None
-        self._last_step: int | None = None
-        self._new_functions, self._is_full = 0, False
+        self._plan: Any = None
         if self.updates.wanted:
             trainer.replace(signals.grad_norm, self._measure, fallback=True, name="capture")
 
     def explain(self) -> list[str]:
         """Its lines in `trainer.explain()`."""
-        recordings = self._recordings()
-        held = (
-            f"{len(recordings)} shapes in {sum(each.nbytes for each in recordings) / 2**20:.0f} MiB"
-        )
-        eager = (f"{count} ran eagerly, because {why}" for why, count in self.eager.items())
-        return [f"{self.replayed} passes were replayed, of {held}", *eager]
-
-    @on("on_fit_start")
-    def note_end(self, event: FitEvent) -> None:
-        self._last_step = event.last_step
+        recordings = self._recorder.recordings()
+        size = sum(each.nbytes for each in recordings) / 2**20
+        return [
+            f"{self.replayed} passes were replayed, of {len(recordings)} shapes in {size:.0f} MiB",
+            *(f"{count} ran eagerly, because {why}" for why, count in self.eager.items()),
+        ]
 
     @veto(pre_replay)
     def unreplayable(self, event: BatchEvent) -> str | None:
@@ -97,172 +94,109 @@ class Capture(Pack):
     @replace("forward", fallback=True)
     def forward(self, event: BatchEvent) -> Any:
         layout = self._trainer.layout
+        if event.training:
+            self._backward = None
         if event.filler:
-            self._awaiting = None if event.training else self._awaiting
             return layout.call(event.fn, event.batch)
-        return layout.call(partial(self._call, event, layout), event.batch)
+        output = layout.call(partial(self._run, event, layout), event.batch)
+        if self._hookable is not None:
+            (copies, take_over), self._hookable = self._hookable, None
+            self._backward = partial(_backward_with_hooks, OutputHooks(copies), take_over)
+        return output
 
     @wrap("backward", fillers=True, innermost=True)
     def backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        replay, self._awaiting = self._awaiting, None
-        if replay is None:
+        backward, self._backward = self._backward, None
+        if backward is None:
             proceed()
         else:
-            replay.finish_directly(event.loss, proceed)
+            backward(event.loss, proceed)
 
-    def _call(self, event: BatchEvent, layout: Layout, model: Any, batch: Any) -> Any:
-        shapes, tensors = self._shapes_of(event), list[Tensor]()
-        if event.training:
-            self._awaiting, self.updates.is_steady = None, False
-        recording, key, self._reason = self._find(event, layout, shapes, batch, tensors)
-        plan = self._trainer.bus.plan
-        plan.emit[pre_replay](event)
-        reason = plan.judge[pre_replay](event)
-        if recording is not None and reason is None:
-            return self._logged(self._run_replay(event, layout, recording, tensors))
-        self._count_eager(reason or WARMING_UP)
-        if key is not None and reason == WARMING_UP:
-            return self._logged(shapes.watch(key, batch))
-        if shapes.refusal:
+    @on("on_save")
+    @on("on_fit_end")
+    def check_replays(self, event: Event) -> None:
+        """Weights are saved, and a fit returns, only once the replays behind them are checked."""
+        self._recorder.check_between_steps(self._has_users_handlers(_AROUND_A_PASS))
+
+    def _run(self, event: BatchEvent, layout: Layout, model: Any, batch: Any) -> Any:
+        if backend := getattr(layout, "lockstep", None):
+            self._judge(event, f"{backend} talks to other ranks in the middle of each pass")
             return event.fn(model, batch)
+        cache, tensors = self._recorder.cache_for(event.fn, event.training), list[Tensor]()
+        choice = self._recorder.choose(event, cache, batch, tensors)
+        if isinstance(choice, Recording):
+            if self._judge(event, None) is None:
+                return self._logged(self._replay(event, layout, choice, tensors))
+        elif isinstance(choice, str):
+            self._judge(event, choice)
+        elif self._judge(event, WARMING_UP) == WARMING_UP:
+            return self._warm_up(event, cache, choice, batch)
         with as_when_recorded():
             return event.fn(model, batch)
 
-    def _find(
-        self, event: BatchEvent, layout: Layout, shapes: Shapes, batch: Any, tensors: list[Tensor]
-    ) -> tuple[Recording | None, Hashable, str | None]:
-        """The recording, or else the key under which to watch this pass, and why it is eager."""
-        is_watched = event.eager or in_dispatch_mode()
-        if reason := shapes.refusal or (is_watched and _LOOKED_INTO) or shapes.unrest():
-            return None, None, reason
-        autocast = torch.is_autocast_enabled(self._kind) and torch.get_autocast_dtype(self._kind)
-        modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        try:
-            key = outline(batch, tensors), modes
-            if (recording := shapes.recordings.get(key)) is None:
-                return self._approach(layout, shapes, key, batch, tensors)
-        except Unreplayable as error:
-            shapes.refuse(str(error))
-            return None, None, shapes.refusal
-        except RuntimeError as error:
-            # A failed recording has changed nothing, so an eager pass can take over.
-            cause = str(error).partition("\n")[0]
-            shapes.refuse(f"recording {failed_line(error) or shapes.line} failed ({cause})")
-            if isinstance(error, torch.AcceleratorError):
-                # The generator has a new state, from which the other graphs would not draw.
-                for other in self._functions.values():
-                    other.recordings.clear()
-            return None, None, shapes.refusal
-        if recording.has_missed:
-            shapes.start_again(f"handlers keep changing how {shapes.line} is differentiated")
-            return None, None, WARMING_UP
-        is_last = event.training and event.last and event.step + 1 == self._last_step
-        if is_check_due(recording.replays) or (is_last and recording.replays):
-            self._spoil_replay()
-            shapes.check(recording, batch, tensors)
-        return recording, None, None
+    def _judge(self, event: BatchEvent, reason: str | None) -> str | None:
+        """Let the guards of `pre_replay` add their reasons to run eagerly, and count the pass."""
+        if (plan := self._trainer.bus.plan) is not self._plan:
+            self._plan, self._is_private = plan, not self._has_users_handlers(_IN_A_PASS)
+            self._is_heard = len(plan.handlers(pre_replay)) > 1 or bool(self._trainer.bus.observer)
+        self._reason = reason
+        if self._is_heard:
+            plan.emit[pre_replay](event)
+            reason = plan.judge[pre_replay](event)
+        if event.training:
+            self.updates.is_steady = reason is None
+        if reason is None:
+            self.replayed += 1
+        else:
+            self._count_eager(reason)
+        return reason
 
-    def _approach(
-        self, layout: Layout, shapes: Shapes, key: Hashable, batch: Any, tensors: list[Tensor]
-    ) -> tuple[Recording | None, Hashable, str | None]:
-        if backend := getattr(layout, "lockstep", None):
-            raise Unreplayable(f"{backend} talks to other ranks in the middle of each pass")
-        if not (recordings := self._recordings()):
-            self._is_full = False
-        if len(shapes.recordings) >= self._most_shapes:
-            return None, None, f"its limit of shapes={self._most_shapes} is reached"
-        if self._is_full:
-            return None, None, f"its limit of max_bytes={self._room} is reached"
-        if not shapes.is_familiar(key):
-            is_endless = self._new_functions > 4 * _MOST_FUNCTIONS
-            return None, None, _NEW_FUNCTION if is_endless else WARMING_UP
-
-        def make(watched: Watched) -> Recording:
-            self._spoil_replay()
-            if not recordings:
-                self._forget_old_buffers(layout)
-            return Recording(self._trainer, self._graphs, self._buffers, shapes.fn, batch, watched)
-
-        if (recording := shapes.record(key, tensors, make)) is None:
-            return None, key, WARMING_UP
-        if sum(each.nbytes for each in (*recordings, recording)) > self._room:
-            why = f"its limit of max_bytes={self._room} is reached"
-            if not recordings:
-                raise Unreplayable(why)
-            del shapes.recordings[key]
-            self._is_full = True
-            return None, None, why
-        return recording, None, None
-
-    def _run_replay(
+    def _replay(
         self, event: BatchEvent, layout: Layout, recording: Recording, tensors: list[Tensor]
     ) -> Outcome:
-        if self._trainer.bus.plan is not self._plan:
-            self._plan, self._loop_alone = self._trainer.bus.plan, self._only_loop_differentiates()
-        direct = (
-            event.training
-            and self._loop_alone
-            and type(layout) is Layout
-            and not event.create_graph
-        )
-        direct = direct and not any(map(has_gradient_hooks, recording.parameters))
-        self._spoil_replay()
-        self._replay = replay = Replay(recording, tensors, direct)
-        if event.training:
-            self._awaiting, self.updates.is_steady = replay if direct else None, True
-        self.replayed += 1
-        outputs, replay.outputs = replay.outputs, []  # or they would hold their own graph
+        replay: DirectReplay | AutogradReplay
+        is_direct = event.training and self._is_private and type(layout) is Layout
+        if is_direct and not any(map(has_gradient_hooks, recording.parameters)):
+            self._recorder.take_pool(replay := DirectReplay(recording, tensors))
+            self._backward = replay.backward
+            return recording.outcome_with(replay.outputs())
+        self._recorder.take_pool(replay := AutogradReplay(recording, tensors))
+        outputs = replay.outputs()
+        # If the backward pass begins at one output alone, its hooks work where they are.
+        others = [index for index in recording.differentiable if [index] != recording.reached]
+        if others and event.training:
+            self._hookable = {index: outputs[index] for index in others}, replay.add_hooks
         return recording.outcome_with(outputs)
 
-    def _only_loop_differentiates(self) -> bool:
-        """Whether all that runs around the two passes is machinery, such as that of precision."""
-        points = (signals.micro_batch, signals.forward, signals.backward)
-        return all(
-            each.verb == "default" or each.options.get("fillers") or each.options.get("fallback")
-            for point in (*points, signals.pre_backward, signals.post_backward)
+    def _warm_up(self, event: BatchEvent, cache: RecordingCache, step: WarmUp, batch: Any) -> Any:
+        if step.is_first:
+            return cache.run_first(batch)
+        watched = cache.watch(step.key, batch)
+        outcome, originals = watched.take_outcome()
+        if event.training and watched.fault is None:
+            copies = dict(enumerate(outputs_of(outcome)))
+            self._hookable = copies, partial(register, outputs=originals)
+        return self._logged(outcome)
+
+    def _logged(self, outcome: Outcome) -> Any:
+        output, logs = outcome
+        for name, value in logs:
+            self._trainer.log(name, value)
+        return output
+
+    def _has_users_handlers(self, points: Iterable[Any]) -> bool:
+        """Whether anything runs there besides evtrain's own machinery, such as for precision."""
+        return not all(
+            each.verb == "default" or _is_machinery(each.pack, each.options)
+            for point in points
             for each in self._trainer.bus.plan.handlers(point)
         )
 
-    def _spoil_replay(self) -> None:
-        if self._replay is not None:
-            self._replay.is_fresh, self._replay = False, None
-
-    def _shapes_of(self, event: BatchEvent) -> Shapes:
-        fn: Any = event.fn
-        # A bound method is a new object each time.
-        key = id(getattr(fn, "__func__", fn)), id(getattr(fn, "__self__", None)), event.training
-        if (shapes := self._functions.pop(key, None)) is None:
-            shapes, self._new_functions = Shapes(self._trainer, fn), self._new_functions + 1
-            self._make_way_for(shapes, event.training)
-        else:
-            self._new_functions = 0
-        self._functions[key] = shapes  # the latest come last
-        return shapes
-
-    def _make_way_for(self, new: Shapes, training: bool) -> None:
-        """Each `evaluate(data, lambda ...)` brings a new function, and the last is of no use."""
-        for key, old in list(self._functions.items()):
-            is_replaced = not (training or key[-1]) and old.line == new.line
-            if is_replaced or len(self._functions) >= _MOST_FUNCTIONS:
-                del self._functions[key]
-
-    def _recordings(self) -> list[Recording]:
-        return [each for shapes in self._functions.values() for each in shapes.recordings.values()]
-
-    def _forget_old_buffers(self, layout: Layout) -> None:
-        for parameter in self._buffers.keys() - set(layout.parameters.values()):
-            del self._buffers[parameter]
-
-    def _logged(self, outcome: Outcome) -> Any:
-        for name, value in outcome[1]:
-            self._trainer.log(name, value)
-        return outcome[0]
-
     def _count_eager(self, reason: str) -> None:
         is_news = reason not in self.eager and reason == self._reason
-        if is_news and reason not in (WARMING_UP, _LOOKED_INTO) and self._trainer.world.rank == 0:
+        if is_news and reason not in (WARMING_UP, LOOKED_INTO) and self._trainer.world.rank == 0:
             logger.warning("%s", printable(f"Capture runs passes eagerly, because {reason}."))
-        if reason in self.eager or len(self.eager) < 100:  # a guard's reasons may all differ
+        if reason in self.eager or len(self.eager) < _MOST_REASONS:
             self.eager[reason] += 1
 
     def _measure(self, event: NormEvent) -> Tensor:
@@ -274,3 +208,15 @@ class Capture(Pack):
 
     def _replay_update(self, *arguments: Any) -> Any:
         return self.updates.run(*arguments)
+
+
+def _is_machinery(pack: object, options: Any) -> bool:
+    is_shipped = type(pack).__module__.startswith("evtrain_plugins.")
+    return is_shipped and bool(options.get("fillers") or options.get("fallback"))
+
+
+def _backward_with_hooks(
+    hooks: OutputHooks, take_over: Callable[[Hooks], None], loss: Tensor, proceed: Callable[[], Any]
+) -> None:
+    take_over(hooks.take())
+    proceed()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from evtrain.torch_internals import foreach_mul, foreach_zero_, use_counter
 
 
 class Buffer:
-    """It lies outside the graphs' pool, and all shapes share it."""
+    """Memory for one parameter's gradient. It lies outside the graphs' pool, and all share it."""
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter, self.tensor = parameter, torch.zeros_like(parameter)
@@ -19,12 +20,8 @@ class Buffer:
 
     def fits(self) -> bool:
         """Whether the parameter is still laid out as it was."""
-        ours, theirs = self.tensor, self.parameter
-        return (ours.dtype, ours.shape, ours.stride()) == (
-            theirs.dtype,
-            theirs.shape,
-            theirs.stride(),
-        )
+        ours, theirs = ((t.dtype, t.shape, t.stride()) for t in (self.tensor, self.parameter))
+        return ours == theirs
 
     def is_in_use(self) -> bool:
         """Whether it is a parameter's gradient, or one that a handler has kept."""
@@ -44,31 +41,37 @@ def counted_as_own(buffers: Iterable[Buffer]) -> Iterator[None]:
             buffer.own_users += buffer.count_users() - users
 
 
-def add_to_gradients(buffers: list[Buffer], backward: Callable[[], None]) -> None:
-    """Run a graph that adds to the buffers, and make those the parameters' gradients."""
-    new = []
-    for buffer in buffers:
-        gradient = buffer.parameter.grad
-        if gradient is None and not buffer.is_in_use():
-            new.append(buffer)
-        elif gradient is None or gradient.is_sparse or gradient.data_ptr() != buffer.address:
-            parameters = [buffer.parameter for buffer in buffers]
-            torch.autograd.backward(parameters, copied_gradients(buffers, backward))
-            return
-    if new:
-        foreach_zero_([buffer.tensor for buffer in new])
-    backward()
-    for buffer in new:
-        buffer.parameter.grad = buffer.tensor.detach()
+class Backward(NamedTuple):
+    """A recorded backward pass. `write` overwrites the buffers, and `add` adds to them."""
 
+    buffers: list[Buffer]
+    write: Callable[[], None]
+    add: Callable[[], None]
 
-def copied_gradients(buffers: list[Buffer], backward: Callable[[], None]) -> list[Tensor]:
-    """What that graph adds, in new memory. A buffer that is in use keeps its values."""
-    tensors = [buffer.tensor for buffer in buffers]
-    kept = [(each.tensor, each.tensor.clone()) for each in buffers if each.is_in_use()]
-    foreach_zero_(tensors)
-    backward()
-    gradients: list[Tensor] = list(foreach_mul(tensors, 1))
-    for tensor, values in kept:
-        tensor.copy_(values)
-    return gradients
+    def accumulate(self) -> None:
+        """Add to the parameters' `grad`, with no copy if that is the buffer or None."""
+        new = []
+        for buffer in self.buffers:
+            gradient = buffer.parameter.grad
+            if gradient is None and not buffer.is_in_use():
+                new.append(buffer)
+            elif gradient is None or gradient.is_sparse or gradient.data_ptr() != buffer.address:
+                torch.autograd.backward([each.parameter for each in self.buffers], self.copies())
+                return
+        if len(new) == len(self.buffers):
+            self.write()
+        else:
+            if new:
+                foreach_zero_([buffer.tensor for buffer in new])
+            self.add()
+        for buffer in new:
+            buffer.parameter.grad = buffer.tensor.detach()
+
+    def copies(self) -> list[Tensor]:
+        """The pass's gradients, in new memory. A buffer that is in use keeps its values."""
+        kept = [(each.tensor, each.tensor.clone()) for each in self.buffers if each.is_in_use()]
+        self.write()
+        gradients: list[Tensor] = list(foreach_mul([each.tensor for each in self.buffers], 1))
+        for tensor, values in kept:
+            tensor.copy_(values)
+        return gradients

@@ -9,14 +9,23 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from evtrain import torch_internals
 from evtrain.toolkit import random_state_kept
 from evtrain_plugins.capture.tape import Operation, Tape, Unreplayable, View, flat_results
 
+_aten = torch.ops.aten
+# torch's functions of these names take the operations' arguments, and parse them in half the time.
+_FUNCTIONS = {"addmm", "mm", "bmm", "sum", "add", "sub", "mul", "div", "tanh", "_softmax"}
+_FUNCTIONS |= {"_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
+
 
 class CpuGraphs:
     """As on a GPU, recording changes nothing, and each replay fills the same tensors anew."""
+
+    # Compiled kernels bypass torch's dispatcher, which is where operations are recorded here.
+    records_compiled_code = False
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._bytes = device, 0
@@ -28,41 +37,69 @@ class CpuGraphs:
         """A number of bytes that rises by what a recording takes."""
         return self._bytes
 
-    def same_kernels(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, a pass runs the kernels that a replay does. Compiled ones cannot be recorded."""
-        stance: contextlib.AbstractContextManager[None] = torch.compiler.set_stance("force_eager")
-        return stance
-
-    rehearsing = same_kernels
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        """A pass inside runs just as a recorded one does, as it always does here."""
+        return contextlib.nullcontext()
 
     def record(
         self, work: Callable[[], Any], shares_pool: bool = True
     ) -> tuple[Any, Callable[[], None]]:
-        """What `work` returns, and the function that replays it."""
+        """Returns the result of `work`, and the function that replays it."""
+        tape, result = self._watch(work)
+        self._bytes += sum(b.nbytes for b in tape.memory if b.made_at and b.storage() is not None)
+        return result, self._replayer(tape, tape.operations, {})
+
+    def record_backward(
+        self, work: Callable[[], list[Tensor]], buffers: list[Tensor]
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
+        """Returns functions that write the gradients from `work` to the buffers, and add them."""
+        tape, gradients = self._watch(work)
+        views = list(map(tape.view, gradients))
+        del gradients  # so that their memory comes from the pool
+        copies, adds, placed = [], [], dict[int, Any]()
+        for buffer, view in zip(buffers, views, strict=True):
+            adds.append(Operation(_aten.add_.Tensor, (buffer, view), {}, [], {view.block}, ""))
+            block = tape.memory[view.block]
+            is_alike = (view.dtype, view.offset, view.strides) == (buffer.dtype, 0, buffer.stride())
+            is_whole = block.made_at and block.nbytes == buffer.nbytes
+            # Most gradients can be computed right in their buffers.
+            if is_alike and is_whole and view.block not in placed:
+                placed[view.block] = buffer.untyped_storage()
+            else:
+                copies.append(adds[-1]._replace(op=_aten.copy_.default))
+        write = self._replayer(tape, tape.operations + copies, placed)
+        return write, self._replayer(tape, tape.operations + adds, {})
+
+    def _watch(self, work: Callable[[], Any]) -> tuple[Tape, Any]:
         tape = Tape(self._device, [], undoable=True)
         with random_state_kept(), tape.watching():
             result = work()
         if tape.fault:
             raise Unreplayable(tape.fault)
-        return result, partial(_run, list(self._calls(tape)))
+        return tape, result
 
-    def _calls(self, tape: Tape) -> Iterator[Callable[[], Any]]:
-        storages = {number: block.storage() for number, block in enumerate(tape.memory)}
-        passing = {number for number, storage in storages.items() if storage is None}
-        self._bytes += sum(
-            b.nbytes for n, b in enumerate(tape.memory) if b.made_at and n not in passing
-        )
-        last_use = {block: each for each in tape.operations for block in each.blocks}
+    def _replayer(
+        self, tape: Tape, operations: list[Operation], placed: dict[int, Any]
+    ) -> Callable[[], None]:
+        storages = {number: block.storage() for number, block in enumerate(tape.memory)} | placed
+        return partial(_run, list(self._calls(tape, operations, storages)))
+
+    def _calls(
+        self, tape: Tape, operations: list[Operation], storages: dict[int, Any]
+    ) -> Iterator[Callable[[], Any]]:
+        """A block that has no storage borrows one from the pool, from its first use to its last."""
+        borrowed = {number for number, storage in storages.items() if storage is None}
+        last_use = {block: each for each in operations for block in each.blocks}
         free = defaultdict(list)
         for storage in self._pool:
             free[storage.nbytes()].append(storage)
-        for operation in tape.operations:
-            for block in operation.blocks & passing:
+        for operation in operations:
+            for block in operation.blocks & borrowed:
                 if storages[block] is None:
                     size = tape.memory[block].nbytes
                     storages[block] = free[size].pop() if free[size] else self._allocate(size)
             yield _call(operation, storages)
-            for block in operation.blocks & passing:
+            for block in operation.blocks & borrowed:
                 if last_use[block] is operation:
                     free[tape.memory[block].nbytes].append(storages[block])
 
@@ -79,24 +116,30 @@ def _run(calls: list[Callable[[], Any]]) -> None:
 
 
 def _call(operation: Operation, storages: dict[int, Any]) -> Callable[[], Any]:
+    """The operation on real tensors, with its results going to their blocks."""
+
     def real(value: Any) -> Any:
         if isinstance(value, View):
             return value.on(storages[value.block])
         return list(map(real, value)) if isinstance(value, list | tuple) else value
 
-    op, args, results = operation.op, real(operation.args), real(operation.results)
+    op, args, targets = operation.op, real(operation.args), real(operation.results)
     kwargs = {name: real(value) for name, value in operation.kwargs.items()}
+    plain = torch_internals.bound_call(op, args, kwargs)
     if not any(operation.results):
-        return torch_internals.bound_call(op, args, kwargs)
+        return plain
     writing, names = torch_internals.out_variant(op)
-    # Losses use a scalar that they are given as scratch memory, and resize it.
-    if all(each and each.shape for each in operation.results) and len(names) == len(results):
-        return torch_internals.bound_call(
-            writing, args, kwargs | dict(zip(names, results, strict=True))
-        )
+    # Most losses use a scalar that they are given as scratch memory, and resize it.
+    keeps_scalars = op is _aten.nll_loss_forward.default or torch.Tag.pointwise in op.tags
+    fits = all(view and (view.shape or keeps_scalars) for view in operation.results)
+    if fits and len(names) == len(targets):
+        kwargs = kwargs | dict(zip(names, targets, strict=True))
+        if (name := op.overloadpacket.__name__) in _FUNCTIONS:
+            return partial(getattr(torch, name), *args, **kwargs)
+        return torch_internals.bound_call(writing, args, kwargs)
 
     def call_and_copy() -> None:
-        for target, value in zip(results, flat_results(op(*args, **kwargs)), strict=True):
+        for target, value in zip(targets, flat_results(plain()), strict=True):
             if target is not None:
                 target.copy_(value)
 

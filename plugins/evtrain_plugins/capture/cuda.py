@@ -2,20 +2,26 @@
 
 import contextlib
 import gc
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from evtrain.torch_internals import clear_cublas_workspaces
+from evtrain.torch_internals import clear_cublas_workspaces, foreach_add_, foreach_zero_
 
 
 class CudaGraphs:
     """Records on a stream of its own. The graphs of all passes share one pool of memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    records_compiled_code = True
+
+    def __init__(self, device: torch.device, drop_graphs: Callable[[], None]) -> None:
+        """`drop_graphs` is called when a failure has made all earlier graphs unusable."""
         self._device, self._stream = device, torch.cuda.Stream(device)
+        self._drop_graphs = drop_graphs
         self.capacity = torch.cuda.get_device_properties(device).total_memory
         self._in_pool: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
@@ -23,10 +29,6 @@ class CudaGraphs:
         """A number of bytes that rises by what a recording takes."""
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self._device)
-
-    def same_kernels(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, a pass runs the kernels that a replay does, as it always does here."""
-        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -42,7 +44,7 @@ class CudaGraphs:
     def record(
         self, work: Callable[[], Any], shares_pool: bool = True
     ) -> tuple[Any, Callable[[], None]]:
-        """What `work` returns, and the function that replays it."""
+        """Returns the result of `work`, and the function that replays it."""
         graph = torch.cuda.CUDAGraph()
         # A pool cannot be used again once its last graph is gone, or one has failed in it.
         if not (others := list(self._in_pool)):
@@ -52,6 +54,18 @@ class CudaGraphs:
             result = work()
         self._in_pool.update([*others, graph] if shares_pool else others)
         return result, graph.replay
+
+    def record_backward(
+        self, work: Callable[[], list[Tensor]], buffers: list[Tensor]
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
+        """Returns functions that write the gradients from `work` to the buffers, and add them."""
+        _, add = self.record(lambda: foreach_add_(buffers, work()))
+
+        def write() -> None:
+            foreach_zero_(buffers)
+            add()
+
+        return write, add
 
     @contextlib.contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
@@ -64,13 +78,19 @@ class CudaGraphs:
             # The outer context restores the stream, which torch.cuda.graph does not after a
             # failure. thread_local lets a loader's pinning thread and a checkpoint's writer go on.
             with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
-                torch.cuda.set_sync_debug_mode("error")  # so host reads raise before CUDA sees them
+                with warnings.catch_warnings(action="ignore"):  # torch calls this a prototype
+                    torch.cuda.set_sync_debug_mode(
+                        "error"
+                    )  # host reads raise before CUDA sees them
                 try:
                     yield
                 finally:
                     torch.cuda.set_sync_debug_mode(mode)
         except torch.AcceleratorError:
-            generator.graphsafe_set_state(sound)  # or it believes for ever that it is recorded
+            # The generator would believe for ever that it is being recorded. It gets a new state,
+            # from which the earlier graphs would not draw.
+            generator.graphsafe_set_state(sound)
+            self._drop_graphs()
             raise
         finally:
             clear_cublas_workspaces()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any, NoReturn
 
 import torch
@@ -15,12 +16,13 @@ from torch.nn.utils.rnn import PackedSequence
 from evtrain import ConfigError, Trainer, map_tensors
 from evtrain.events import LossFunction
 from evtrain.toolkit import moved_generators, random_state_kept, tensors_of
-from evtrain_plugins.capture.source import definition
+from evtrain_plugins.capture.source import Calls, definition
 from evtrain_plugins.capture.surroundings import SIMPLE, Surroundings
 from evtrain_plugins.capture.tape import Tape, Unreplayable, is_plain, patched
 
 # The loss function's output, and the names and values that it gave to `trainer.log`.
 Outcome = tuple[Any, list[tuple[str, Any]]]
+_SEQUENCES = (tuple, list)
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,11 @@ def outline(value: Any, tensors: list[Tensor]) -> Any:
         tensors.append(value)
         if type(value) is Tensor and value.layout is torch.strided and not value.requires_grad:
             return value.shape, value.dtype, value.stride()
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, _SEQUENCES):
         if not isinstance(value, PackedSequence):
-            return type(value), *[outline(item, tensors) for item in value]
+            return type(value), *map(outline, value, repeat(tensors))
     elif isinstance(value, Mapping):
-        return type(value), *value, *[outline(item, tensors) for item in value.values()]
+        return type(value), *value, *map(outline, value.values(), repeat(tensors))
     elif isinstance(value, SIMPLE):
         return type(value), value
     elif dataclasses.is_dataclass(value):
@@ -60,7 +62,7 @@ def outline(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def outputs_of(outcome: Outcome) -> list[Tensor]:
-    """Each of its tensors once."""
+    """The outcome's tensors, each of them once."""
     return list({id(tensor): tensor for tensor in tensors_of(outcome)}.values())
 
 
@@ -71,6 +73,8 @@ def with_tensors(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def replayable(outcome: Outcome) -> Outcome:
+    """The outcome with `Absent` in the place of whatever a replay cannot give back."""
+
     def leaf(value: Any) -> Any:
         return value if isinstance(value, SIMPLE) else Absent(type(value).__name__)
 
@@ -80,7 +84,7 @@ def replayable(outcome: Outcome) -> Outcome:
 
 @contextlib.contextmanager
 def as_when_recorded() -> Iterator[None]:
-    """Eager passes run like this too, so that they are the passes that get replayed."""
+    """Eager passes run like this too, so that they give just what a replay would."""
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # a cached cast would be frozen into the graph
     # transformers leaves out its own host reads if it believes that CUDA is recording.
@@ -98,6 +102,7 @@ def _yes() -> bool:
 
 
 def call(trainer: Trainer, fn: Callable[[Any], Any], batch: Any) -> Outcome:
+    """Run `fn(batch)`, and hold back what it logs."""
     with trainer.collecting_logs() as logs, as_when_recorded():
         return fn(batch), logs
 
@@ -121,62 +126,77 @@ def no_trace(trainer: Trainer, written: list[Tensor]) -> Iterator[None]:
 
 
 class Watched:
-    """One eager pass, with its operations, and what later happens to its outputs."""
+    """One eager pass, with its operations, and what later happens to its outputs.
+
+    Operations can only be seen in uncompiled code. A pass that `is_real` runs compiled code as any
+    other pass does, so that a resumed run is exact, and then leaves the tape empty. The writes of
+    one that is not real are undone.
+    """
 
     def __init__(
         self,
         trainer: Trainer,
         fn: LossFunction,
         batch: Any,
-        around: Surroundings,
-        undone: bool = False,
+        surroundings: Surroundings,
+        calls: Calls,
+        is_real: bool = True,
     ) -> None:
         # Copies, so that where a batch lies in memory makes no difference.
-        originals, self.line = tensors_of(batch), definition(fn)
+        originals, self.line, self.calls = tensors_of(batch), definition(fn), calls
         self.inputs = [tensor.clone() for tensor in originals]
-        self.tape = tape = Tape(trainer.device, self.inputs, undone)
-        moved = moved_generators(trainer.device, around.generators)
-        with tape.watching():
-            own = with_tensors(batch, self.inputs)
-            self._outcome = [call(trainer, partial(fn, trainer.model), own)]
-        for original, copy in zip(originals, self.inputs, strict=True):
-            if tape.writes_inputs and not undone:
+        self.tape = tape = Tape(trainer.device, self.inputs, undoable=not is_real)
+        moved = moved_generators(trainer.device, surroundings.generators)
+        function = partial(fn, trainer.model)
+        if is_compiled := is_real and calls.has_compiled_code:
+            outcome = call(trainer, function, batch)
+        else:
+            with tape.watching(), calls.noting():
+                outcome = call(trainer, function, with_tensors(batch, self.inputs))
+        if is_real and tape.writes_inputs:
+            for original, copy in zip(originals, self.inputs, strict=True):
                 original.copy_(copy)
-        outputs = outputs_of(self._outcome[0])
-        self.fault = tape.fault or self._own_fault(moved(), around, outputs)
+        self._outcome, self._outputs = outcome, outputs_of(outcome)
+        self.fault = tape.fault or self._own_fault(moved(), surroundings)
         # The outputs that backward passes have reached, by their index.
         self.reached: list[int] = []
-        self._is_differentiable = any(output.requires_grad for output in outputs)
+        self._is_differentiable = any(output.requires_grad for output in self._outputs)
+        if self.fault is None and not is_compiled:
+            tape.note(replayable(outcome), self.line)
+            self._returned = set(map(tape.block_of, self._outputs))
         if self.fault is None:
-            tape.note(replayable(self._outcome[0]), self.line)
-            self._returned = set(map(tape.block_of, outputs))
-            # Copies, since one output's gradient may pass through another.
-            copies = {id(output): output.clone() for output in outputs}
-            self._outcome = [map_tensors(lambda own: copies[id(own)], self._outcome[0])]
-            for index, copy in enumerate(copies.values()):
-                if copy.requires_grad:
-                    copy.register_hook(partial(_note_gradient, self.reached, index))
+            self._outcome = self._with_watched_copies(outcome)
 
     @property
     def lacks_backward(self) -> bool:
-        """As when a guard has dropped the batch."""
+        """Whether no backward pass has followed, as when a guard has dropped the batch."""
         return self._is_differentiable and not self.reached
 
-    def take_outcome(self) -> Outcome:
-        return self._outcome.pop()
+    def take_outcome(self) -> tuple[Outcome, list[Tensor]]:
+        """The outcome for the handlers, and the tensors that the function itself has returned."""
+        taken = self._outcome, self._outputs
+        del self._outcome, self._outputs
+        return taken
 
     def kept_tensor(self) -> str | None:
         """Once the step is over: the line whose tensor someone other than the loop still holds."""
         return self.tape.survivor(self._returned)
 
-    def _own_fault(
-        self, moved: list[str], around: Surroundings, outputs: list[Tensor]
-    ) -> str | None:
+    def _with_watched_copies(self, outcome: Outcome) -> Outcome:
+        """Only copies show where a backward pass begins, since one output may lead to another."""
+        copies = {id(output): output.clone() for output in self._outputs}
+        for index, copy in enumerate(copies.values()):
+            if copy.requires_grad:
+                copy.register_hook(partial(_note_gradient, self.reached, index))
+        copied: Outcome = map_tensors(lambda own: copies[id(own)], outcome)
+        return copied
+
+    def _own_fault(self, moved: list[str], surroundings: Surroundings) -> str | None:
         if moved:
             return f"{self.line} draws from {moved[0]}"
-        if not around.are_unchanged():
-            return f"{self.line} changes {around.change()}"
-        if not all(map(is_plain, outputs)):
+        if not surroundings.are_unchanged():
+            return f"{self.line} changes {surroundings.change()}"
+        if not all(map(is_plain, self._outputs)):
             return f"{self.line} returns a tensor that is no plain one"
         return None
 

@@ -1,5 +1,7 @@
 """One shape's forward and backward graphs, and the check of them against an eager pass."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -7,10 +9,11 @@ from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
 from evtrain.events import LossFunction
-from evtrain.torch_internals import foreach_add_, foreach_copy_, without_gradient_hooks
-from evtrain_plugins.capture.buffers import Buffer, copied_gradients, counted_as_own
+from evtrain.torch_internals import foreach_copy_, function_modes, without_gradient_hooks
+from evtrain_plugins.capture.buffers import Backward, Buffer, counted_as_own
 from evtrain_plugins.capture.cpu import CpuGraphs
 from evtrain_plugins.capture.cuda import CudaGraphs
+from evtrain_plugins.capture.hooks import Hooks, register
 from evtrain_plugins.capture.passes import (
     Outcome,
     Watched,
@@ -21,9 +24,12 @@ from evtrain_plugins.capture.passes import (
     whole,
     with_tensors,
 )
+from evtrain_plugins.capture.source import Calls
 from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, generator_of, is_plain
 
 Graphs = CpuGraphs | CudaGraphs
+# A recording is checked after so many replays, and then at each multiple of the last number.
+_CHECKS = (16, 128, 1000)
 
 
 class _Objective(nn.Module):
@@ -36,7 +42,12 @@ class _Objective(nn.Module):
 
 
 class Recording:
-    """`run_forward` fills the `outputs`. `backward` adds to the `buffers` of the `parameters`."""
+    """`run_forward` fills the `outputs`, and `backward` gives the gradients of the `parameters`.
+
+    `reached` has the indices of the outputs at which that backward pass begins.
+    """
+
+    backward: Backward
 
     def __init__(
         self,
@@ -50,40 +61,56 @@ class Recording:
         self._trainer, self._graphs = trainer, graphs
         self._objective = _Objective(fn, trainer.model)
         # It is recorded on an earlier batch, so that the first check cannot pass by leftovers.
-        self.tape, self._line, self._inputs = watched.tape, watched.line, watched.inputs
-        self._batch, self.reached = with_tensors(batch, self._inputs), sorted(watched.reached)
+        self.tape, self._line, self.inputs = watched.tape, watched.line, watched.inputs
+        self.batch, self.reached = with_tensors(batch, self.inputs), sorted(watched.reached)
         self.written = list(self.tape.written.values())
         self._state = list(map(whole, self.written))
         self._state_before = _copies(self._state)
         self._trained = {n: p for n, p in self._objective.named_parameters() if p.requires_grad}
         kind = trainer.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.replays, self.checked_at = 0, trainer.state.step
+        self._modes, self.replays = function_modes(), 0
+        self.note_check()
         self._seeds_are_ones = True
         self.has_missed = False  # a backward pass was not the recorded one
         own = {p.untyped_storage().data_ptr() for p in self._trained.values()}
         for address in self.tape.trained.keys() - own if self.reached else ():
             raise Unreplayable(f"{self.tape.trained[address]} trains a tensor outside the model")
         if self.reached:
-            self._watch_backward()
+            self._watch_backward(watched.calls)
         self._record(buffers)
 
     def run_forward(self, tensors: list[Tensor]) -> Tensor | None:
         """Returns the generator's state from before, if the pass draws from it."""
         drawn = generator_of(self._trainer.device).get_state() if self.tape.draws else None
         if tensors:
-            foreach_copy_(self._inputs, tensors)
+            foreach_copy_(self.inputs, tensors)
         self._forward()
         if self.written:
             torch.autograd.graph.increment_version(self.written)
         self.replays += 1
         return drawn
 
+    def note_check(self) -> None:
+        """Note that the recording is right as of now, and when to check it again."""
+        self.checked_step, self.checked_replays = self._trainer.state.step, self.replays
+        periodic = (self.replays // _CHECKS[-1] + 1) * _CHECKS[-1]
+        self.next_check = next((count for count in _CHECKS if count > self.replays), periodic)
+
+    @contextmanager
+    def training_modes(self) -> Iterator[None]:
+        """Inside, torch's modes are those that the recorded training pass had around it."""
+        with ExitStack() as stack:
+            for mode in [each for each in self._modes if each not in function_modes()]:
+                stack.enter_context(mode)
+            with torch.enable_grad(), torch.autocast(*self._autocast):
+                yield
+
     def outcome_with(self, outputs: list[Tensor]) -> Outcome:
         """What the function would have returned and logged."""
         if self._is_one_tensor:
             return outputs[0], []
-        outcome: Outcome = map_tensors(lambda own: outputs[self._places[id(own)]], self._outcome)
+        outcome: Outcome = map_tensors(lambda own: outputs[self._indices[id(own)]], self._outcome)
         return outcome
 
     def set_seeds(self, seeds: list[Tensor] | None) -> None:
@@ -98,7 +125,7 @@ class Recording:
     def matches_eager(self, tensors: list[Tensor]) -> bool:
         """Whether a replay on this batch gives what an eager pass does. It leaves no trace."""
         trainer, trained, replays = self._trainer, list(self._trained.values()), self.replays
-        with no_trace(trainer, self.written), self._graphs.same_kernels():
+        with no_trace(trainer, self.written):
             outputs = self._eager(tensors)
             expected = [*([each] for each in _copies(outputs)), _copies(self._state)]
             found = [each for each in self._gradients(outputs, trained) if each is not None]
@@ -106,7 +133,7 @@ class Recording:
             self.run_forward(tensors)
             actual = [*([each] for each in _copies(self.outputs)), _copies(self._state)]
             self.set_seeds(None)
-            gradients = copied_gradients(self.buffers, self.backward) if self.buffers else []
+            gradients = self.backward.copies() if self.parameters else []
         self.replays = replays
         views = (view for each in self.tape.operations for view in each.results)
         tolerance = 5e-2 if any(view and view.dtype.itemsize == 2 for view in views) else 1e-3
@@ -114,18 +141,19 @@ class Recording:
         return all(_are_close(*pair, tolerance) for pair in pairs)
 
     def differentiate_eagerly(
-        self, tensors: list[Tensor], drawn: Tensor | None, seeds: dict[int, Tensor]
+        self, tensors: list[Tensor], drawn: Tensor | None, seeds: dict[int, Tensor], hooks: Hooks
     ) -> dict[Tensor, Tensor]:
         """For a backward pass that is not the recorded one: run the same forward pass again."""
         trainer, trained = self._trainer, list(self._trained.values())
         create_graph = torch.is_grad_enabled()
-        with no_trace(trainer, self.written), self._graphs.same_kernels():
+        with no_trace(trainer, self.written):
             if self._state:
                 foreach_copy_(self._state, self._state_before)
             if drawn is not None:
                 generator_of(trainer.device).set_state(drawn)
-            with torch.enable_grad(), torch.autocast(*self._autocast):
+            with self.training_modes():
                 outputs = self._eager(tensors)
+            register(hooks, outputs)
             reached, given = [outputs[index] for index in seeds], list(seeds.values())
             with without_gradient_hooks(trained):
                 found = torch.autograd.grad(
@@ -135,16 +163,17 @@ class Recording:
             p: gradient for p, gradient in zip(trained, found, strict=True) if gradient is not None
         }
 
-    def _watch_backward(self) -> None:
+    def _watch_backward(self, calls: Calls) -> None:
         """Refuse what a replay of the backward pass would leave out. It leaves no trace."""
-        tape, leaves = Tape(self._trainer.device, self._inputs, undoable=True), self._new_leaves()
-        with no_trace(self._trainer, []), tape.watching():
+        tape, leaves = Tape(self._trainer.device, self.inputs, undoable=True), self._new_leaves()
+        # A GPU's backward pass would run in another thread, whose calls are not seen.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, no_trace(self._trainer, []), tape.watching(), calls.noting():
             outputs = outputs_of(self._call_with(leaves))
             found = self._gradients(outputs, [*leaves.values(), *self._trained.values()])
         for name, gradient in zip(leaves, found[len(leaves) :], strict=True):
             if gradient is not None:
                 raise Unreplayable(f"{self._line} reaches {name} other than through the model")
-        # Autograd's thread for a GPU may hold these for a moment longer.
         returned = {tape.block_of(each) for each in found if each is not None and is_plain(each)}
         del outputs, found
         if tape.rewinds:
@@ -155,14 +184,14 @@ class Recording:
             raise Unreplayable(f"the backward pass of {self._line} makes a tensor that is kept")
 
     def _new_leaves(self) -> dict[str, Tensor]:
-        """On the same memory. The parameters' own autograd nodes belong to the default stream."""
+        """Stand-ins for the parameters, whose own autograd nodes belong to the default stream."""
         return {name: nn.Parameter(p.detach()) for name, p in self._trained.items()}
 
     def _call_with(self, leaves: dict[str, Tensor]) -> Outcome:
         def objective(batch: Any) -> Any:
             return torch.func.functional_call(self._objective, leaves, (batch,))
 
-        return call(self._trainer, objective, with_tensors(self._batch, self._inputs))
+        return call(self._trainer, objective, with_tensors(self.batch, self.inputs))
 
     def _record(self, buffers: dict[Tensor, Buffer]) -> None:
         leaves = self._new_leaves()
@@ -172,11 +201,6 @@ class Recording:
                 foreach_copy_(self._state_before, self._state)
             return replayable(self._call_with(leaves))
 
-        def backward() -> None:
-            found = self._gradients(outputs, list(leaves.values()), self._seeds)
-            used = [gradient for gradient in found if gradient is not None]
-            foreach_add_([buffer.tensor for buffer in self.buffers], used)
-
         # torch.compile must not compile, nor a library set itself up, during the recording.
         with no_trace(self._trainer, self.written), self._graphs.rehearsing():
             self._find_parameters(self._gradients(outputs_of(forward()), list(leaves.values())))
@@ -185,21 +209,29 @@ class Recording:
         for parameter in self.parameters:
             if parameter not in buffers or not buffers[parameter].fits():
                 buffers[parameter] = Buffer(parameter)
-        self.buffers = [buffers[parameter] for parameter in self.parameters]
         before = self._graphs.allocated()
         outcome, self._forward = self._graphs.record(forward)
         outputs = outputs_of(outcome)
+        self._keep_outputs(outcome, outputs)
+        self._seeds = [torch.ones_like(self.outputs[index]) for index in self.reached]
+
+        def backward() -> list[Tensor]:
+            found = self._gradients(outputs, list(leaves.values()), self._seeds)
+            return [gradient for gradient in found if gradient is not None]
+
+        if self.reached:
+            with counted_as_own(own := [buffers[parameter] for parameter in self.parameters]):
+                tensors = [buffer.tensor for buffer in own]
+                self.backward = Backward(own, *self._graphs.record_backward(backward, tensors))
+        self.nbytes = max(self._graphs.allocated() - before, 0)
+
+    def _keep_outputs(self, outcome: Outcome, outputs: list[Tensor]) -> None:
         self.differentiable = [index for index, each in enumerate(outputs) if each.requires_grad]
         self.outputs = [output.detach() for output in outputs]
-        self._places = {id(output): index for index, output in enumerate(self.outputs)}
+        self._indices = {id(output): index for index, output in enumerate(self.outputs)}
         detached = dict(zip(map(id, outputs), self.outputs, strict=True))
         self._outcome: Outcome = map_tensors(lambda own: detached[id(own)], outcome)
         self._is_one_tensor = isinstance(outcome[0], Tensor) and not outcome[1]
-        self._seeds = [torch.ones_like(self.outputs[index]) for index in self.reached]
-        if self.reached:
-            with counted_as_own(self.buffers):
-                self.backward = self._graphs.record(backward)[1]
-        self.nbytes = max(self._graphs.allocated() - before, 0)
 
     def _find_parameters(self, gradients: tuple[Tensor | None, ...]) -> None:
         pairs = zip(self._trained.values(), gradients, strict=True)
@@ -208,7 +240,7 @@ class Recording:
             raise Unreplayable(f"{self._line} gives a sparse gradient")
 
     def _eager(self, tensors: list[Tensor]) -> list[Tensor]:
-        batch = with_tensors(self._batch, _copies(tensors))
+        batch = with_tensors(self.batch, _copies(tensors))
         return outputs_of(call(self._trainer, self._objective, batch))
 
     def _gradients(

@@ -6,90 +6,108 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evtrain_plugins.capture.buffers import add_to_gradients, copied_gradients
+from evtrain_plugins.capture.hooks import Hooks
 from evtrain_plugins.capture.recording import Recording
 
 
 class Replay:
-    """`outputs` are copies, which stay as they are through later replays.
+    """Runs the forward graph. Subclasses give copies of its outputs, which later replays spare."""
 
-    If it is `direct`, nobody differentiates but the loop, and gradients bypass autograd.
-    """
+    # True until its backward pass, or another replay, takes the memory of its activations.
+    is_fresh = True
+    _hooks: Hooks | None = None
 
-    def __init__(self, recording: Recording, tensors: list[Tensor], direct: bool) -> None:
+    def __init__(self, recording: Recording, tensors: list[Tensor]) -> None:
         self._recording, self._tensors = recording, tensors
         self._drawn = recording.run_forward(tensors)
-        # Until its backward pass, or another replay, takes the memory of its activations.
-        self.is_fresh = True
-        self._leaves: dict[int, Tensor] = {}
-        self._only_node: Any = None
-        outputs, differentiable = list(recording.outputs), recording.differentiable
-        if differentiable and not direct:
-            results = _ThroughAutograd.apply(self, *recording.parameters)  # type: ignore[no-untyped-call]
-            for index, result in zip(differentiable, results, strict=True):
-                outputs[index] = result
-        for index, output in enumerate(recording.outputs):
-            if index not in differentiable:
-                outputs[index] = output.clone()
-            elif direct:
-                self._leaves[index] = leaf = output.detach().requires_grad_()
-                outputs[index] = leaf.clone()
-        if direct and len(recording.reached) == 1:
-            self._only_node = outputs[recording.reached[0]].grad_fn
-        self.outputs = outputs
 
-    def copies(self) -> tuple[Tensor, ...]:
-        recording = self._recording
-        return tuple(recording.outputs[index].clone() for index in recording.differentiable)
+    def _fits_graph(self, seeds: dict[int, Tensor]) -> bool:
+        """Whether the backward graph can serve. If so, it is given these gradients of the outputs.
 
-    def finish_directly(self, loss: Tensor, differentiate: Callable[[], Any]) -> None:
+        It cannot serve a second backward pass, one that makes a graph, or one from other outputs.
+        """
+        recording, was_fresh, self.is_fresh = self._recording, self.is_fresh, False
+        is_usual = list(seeds) == recording.reached and not self._hooks
+        if was_fresh and is_usual and not torch.is_grad_enabled():
+            recording.set_seeds(list(seeds.values()))
+            return True
+        recording.has_missed = True
+        return False
+
+    def _differentiate_eagerly(self, seeds: dict[int, Tensor]) -> dict[Tensor, Tensor]:
+        hooks = self._hooks or {}
+        return self._recording.differentiate_eagerly(self._tensors, self._drawn, seeds, hooks)
+
+
+class DirectReplay(Replay):
+    """For a pass that only the loop differentiates. Its gradients bypass autograd."""
+
+    def outputs(self) -> list[Tensor]:
+        """Those that need a gradient are leaves, at which the loop's backward pass ends."""
+        self._outputs = outputs = list(map(Tensor.clone, self._recording.outputs))
+        for index in self._recording.differentiable:
+            outputs[index].requires_grad_()
+        return outputs
+
+    def backward(self, loss: Tensor, differentiate: Callable[[], Any]) -> None:
         """The loop's backward pass. `differentiate` runs autograd from `loss` to the outputs."""
-        recording = self._recording
-        if self.is_fresh and loss.grad_fn is self._only_node is not None:
-            self.is_fresh = False
+        recording, outputs = self._recording, self._outputs
+        if self.is_fresh and len(recording.reached) == 1 and loss is outputs[recording.reached[0]]:
             recording.set_seeds(None)
-            add_to_gradients(recording.buffers, recording.backward)
+            recording.backward.accumulate()
             return
         differentiate()
-        seeds = {i: leaf.grad for i, leaf in self._leaves.items() if leaf.grad is not None}
+        seeds = {i: output.grad for i, output in enumerate(outputs) if output.grad is not None}
         with torch.no_grad():
-            if self._use_graph(seeds):
-                add_to_gradients(recording.buffers, recording.backward)
+            if self._fits_graph(seeds):
+                recording.backward.accumulate()
             elif seeds:
-                _accumulate(recording.differentiate_eagerly(self._tensors, self._drawn, seeds))
+                _accumulate(self._differentiate_eagerly(seeds))
+
+
+class AutogradReplay(Replay):
+    """The whole pass is one node of autograd's graph, so anyone may differentiate it."""
+
+    def outputs(self) -> list[Tensor]:
+        """Those that need a gradient lead to the parameters."""
+        recording = self._recording
+        outputs = list(map(Tensor.clone, recording.outputs))
+        if recording.differentiable:
+            copies = [outputs[index] for index in recording.differentiable]
+            results = _Node.apply(self, copies, *recording.parameters)  # type: ignore[no-untyped-call]
+            for index, result in zip(recording.differentiable, results, strict=True):
+                outputs[index] = result
+        return outputs
+
+    def add_hooks(self, hooks: Hooks) -> None:
+        """Hooks for the outputs' gradients, which only an eager backward pass can call."""
+        self._hooks = hooks
 
     def gradients(self, given: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        """For autograd: those of the recording's parameters, from those of the outputs."""
+        """The gradients of the recording's parameters, from those of the outputs."""
         recording = self._recording
         pairs = zip(recording.differentiable, given, strict=True)
         seeds = {index: seed for index, seed in pairs if seed is not None}
-        if self._use_graph(seeds):
-            return [*copied_gradients(recording.buffers, recording.backward)]
-        found = recording.differentiate_eagerly(self._tensors, self._drawn, seeds)
+        if self._fits_graph(seeds):
+            return [*recording.backward.copies()]
+        found = self._differentiate_eagerly(seeds)
         own = [found.pop(parameter, None) for parameter in recording.parameters]
         _accumulate(found)
         return own
 
-    def _use_graph(self, seeds: dict[int, Tensor]) -> bool:
-        """Not for a second backward pass, one that makes a graph, or one from other outputs."""
-        recording, was_fresh, self.is_fresh = self._recording, self.is_fresh, False
-        if not was_fresh or torch.is_grad_enabled() or list(seeds) != recording.reached:
-            recording.has_missed = True
-            return False
-        recording.set_seeds(list(seeds.values()))
-        return True
 
-
-class _ThroughAutograd(torch.autograd.Function):
+class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, replay: Replay, *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, replay: AutogradReplay, outputs: list[Tensor], *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
         context.replay = replay
         context.set_materialize_grads(False)
-        return replay.copies()
+        return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *context.replay.gradients(seeds)
+        return None, None, *context.replay.gradients(seeds)
 
 
 def _accumulate(gradients: dict[Tensor, Tensor]) -> None:

@@ -20,6 +20,7 @@ from evtrain_plugins.capture.source import user_line
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 # On a CPU these read a tensor's memory with no operation that a mode could see.
 _DIRECT_READS = ("tolist", "numpy", "__dlpack__")
+_COPIES = (torch.ops.aten.copy_.default, torch_internals.TO_COPY)
 _HOST_READ = "reads a tensor's values on the host"
 REWINDS = "sets the state of torch's generator, as checkpointing a block with dropout does"
 
@@ -51,6 +52,8 @@ class Block(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """A call of one of torch's operations, with views in the place of its tensors."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -60,7 +63,10 @@ class Operation(NamedTuple):
 
 
 class Tape(torch_internals.DispatchMode):
-    """It only watches: the code runs as ever, and `fault` says why a replay would differ."""
+    """Lists the operations that run inside `watching`. `fault` says why a replay would differ.
+
+    If it is `undoable`, memory that was there before gets its values back afterwards.
+    """
 
     supports_higher_order_operators = True
 
@@ -110,11 +116,12 @@ class Tape(torch_internals.DispatchMode):
                 yield
 
     def refuse(self, deed: str) -> None:
+        """Note the first thing that cannot be replayed, with the line that is running."""
         self.fault = self.fault or f"{user_line()} {deed}"
 
     def note(self, value: object, line: str) -> None:
         """Add something that must be the same in each pass, besides the operations."""
-        self.signature.append((repr(map_tensors(self._view, value)), line))
+        self.signature.append((repr(map_tensors(self.view, value)), line))
 
     def difference(self, other: "Tape") -> str | None:
         """The line at which the two passes part, if they do."""
@@ -132,7 +139,7 @@ class Tape(torch_internals.DispatchMode):
         return next((block.made_at for block in made if block.storage() is not None), None)
 
     def block_of(self, tensor: Tensor) -> int:
-        return self._view(tensor).block
+        return self.view(tensor).block
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operands = kwargs or {}, tensors_of((args, kwargs))
@@ -141,7 +148,7 @@ class Tape(torch_internals.DispatchMode):
             return op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             return self._constant(args[0])
-        seen_args, seen_kwargs = map_tensors(self._view, (args, kwargs))
+        seen_args, seen_kwargs = map_tensors(self.view, (args, kwargs))
         written = torch_internals.written_by(op, args, kwargs)
         for tensor in tensors_of(written):
             self._note_write(tensor)
@@ -180,7 +187,7 @@ class Tape(torch_internals.DispatchMode):
     def _constant(self, tensor: Tensor) -> Tensor:
         """As from `torch.tensor([1, 2])`: its values are Python's."""
         line, copy = user_line(), tensor.clone()
-        view = self._result(tensor, len(self.memory), line) or self._view(tensor)
+        view = self._result(tensor, len(self.memory), line) or self.view(tensor)
         op, values = torch.ops.aten.copy_.default, copy.cpu().contiguous().view(-1)
         self.operations.append(Operation(op, (view, copy), {}, [], {view.block}, line))
         checksum = zlib.crc32(torch_internals.as_array(values.view(torch.uint8)).data)
@@ -195,10 +202,11 @@ class Tape(torch_internals.DispatchMode):
             return None
         if (storage := value.untyped_storage()) not in self._numbers:
             self._add(storage, line)
-        view = self._view(value)
+        view = self.view(value)
         return view if view.block >= known else None
 
-    def _view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> View:
+        """Where the tensor lies. Memory that is new to the tape was there before the pass."""
         storage = tensor.untyped_storage()
         if (block := self._numbers.get(storage)) is None:
             block = self._add(storage, None)
@@ -230,7 +238,7 @@ class Tape(torch_internals.DispatchMode):
 
 
 def generator_of(device: torch.device) -> torch.Generator:
-    """The only one that a graph may draw from."""
+    """The device's default generator, which is the only one that a graph may draw from."""
     if device.type == "cpu":
         return torch.default_generator
     generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
@@ -238,12 +246,14 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def is_plain(tensor: Tensor) -> bool:
+    """Whether a `View` describes the tensor fully."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     is_lazy = tensor.is_conj() or tensor.is_neg()
     return type(tensor) in (Tensor, nn.Parameter) and is_dense and not is_lazy
 
 
 def flat_results(result: Any) -> list[Any]:
+    """An operation's results, which may be nested in lists."""
     if not isinstance(result, tuple | list):
         return [result]
     return [each for part in result for each in flat_results(part)]
@@ -251,6 +261,7 @@ def flat_results(result: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Inside, the attribute has this value."""
     before = inspect.getattr_static(owner, name) if name in vars(owner) else None
     setattr(owner, name, value)
     try:
@@ -260,12 +271,19 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _obstacle(op: Any, operands: list[Tensor], kwargs: dict[str, Any]) -> str | None:
+    """What the operation does that no graph can repeat."""
     if "c10d" in op.namespace:
         return "talks to other ranks"
     if op.namespace == "higher_order":
         return f"calls {op.__name__}"
     if odd := [tensor for tensor in operands if not is_plain(tensor)]:
         return f"uses a {type(odd[0]).__name__} of layout {odd[0].layout} and dtype {odd[0].dtype}"
+    # A graph would go on reading, or writing, host memory that has long been freed.
+    if (
+        op in _COPIES
+        and (kwargs.get("device") or operands[-1].device).type != operands[0].device.type
+    ):
+        return "copies a tensor between the host and the device"
     if kwargs.get("generator") is not None:
         return "draws from a generator of its own"
     # Indexing by integers has the tag too, though only a mask decides the shape.
@@ -273,6 +291,5 @@ def _obstacle(op: Any, operands: list[Tensor], kwargs: dict[str, Any]) -> str | 
         index.dtype not in (torch.bool, torch.uint8) for index in operands[1:]
     )
     is_sized = kwargs.get("output_size") is not None
-    return (
-        _HOST_READ if any(t in op.tags for t in _READS) and not is_lookup and not is_sized else None
-    )
+    reads_values = any(tag in op.tags for tag in _READS)
+    return _HOST_READ if reads_values and not (is_lookup or is_sized) else None

@@ -20,6 +20,8 @@ _MOST_RECORDINGS = 16
 
 @dataclass
 class _Work:
+    """The `slots` hold, on the device, the numbers that may change between replays."""
+
     slots: list[Tensor]
     last_key: list[Any] | None = None
     # The graph outlasts a step whose gradients are elsewhere, as when a new shape warms up.
@@ -29,7 +31,10 @@ class _Work:
 
 
 class Updates:
-    """A CPU gains nothing by it, and does it only if `queue_on_cpu` asks for a GPU's ways."""
+    """Records each piece of work once it has run twice on the same memory.
+
+    A CPU gains nothing by it, and does it only under `Fused(queue_on_cpu=True)`, for tests.
+    """
 
     def __init__(self, trainer: Trainer, graphs: Graphs, buffers: dict[Tensor, Buffer]) -> None:
         kernel = trainer.declared(UpdateKernel)
@@ -55,7 +60,9 @@ class Updates:
             own = self._works[name] = _Work([self._new_slot() for _ in numbers])
         # Eager steps take the numbers from the device too, so that they round alike.
         slots = list(map(_filled, own.slots, numbers))
-        key = [*settings, *map(Tensor.data_ptr, tensors), *(each is None for each in numbers)]
+        # A GPU's allocator may give a freed address to a tensor of another size.
+        key = [*settings, *map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
+        key += (each is None for each in numbers)
         if key != own.recorded_key and key == own.last_key and self.is_steady:
             self._record(own, key, partial(work, *slots))
         own.last_key = key
