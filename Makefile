@@ -3,6 +3,8 @@ BIN := .venv/bin
 # A checkout that has its venv uses it. A GPU host without one uses its own torch.
 GPU_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 TWO_RANKS := --nproc-per-node 2 --master-addr 127.0.0.1
+# Each worker starts ranks of its own, so two are enough to fill a small machine.
+PYTEST := -q --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-newest test-oldest soak lint docs bench bench-all gpu-check offline-deps
 
@@ -10,13 +12,13 @@ demo: .venv/runtime
 	$(BIN)/evtrain demo $(ARGS)
 
 test: .venv/development
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest $(PYTEST) $(ARGS)
 
 test-newest: .venv-newest/development
-	.venv-newest/bin/pytest -q $(ARGS)
+	.venv-newest/bin/pytest $(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/development
-	.venv-oldest/bin/pytest -q $(ARGS)
+	.venv-oldest/bin/pytest $(PYTEST) $(ARGS)
 
 soak: .venv/development
 	$(BIN)/pytest -q -m soak $(ARGS)

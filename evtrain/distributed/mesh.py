@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evtrain.distributed import collectives
 from evtrain.distributed.collectives import Reduction
+from evtrain.distributed.rendezvous import new_subgroup
 from evtrain.distributed.world import World
 from evtrain.errors import ConfigError
 
@@ -96,15 +97,10 @@ class Mesh:
 def _data_group(world: World, model_size: int, device_type: str, traffic: str) -> Any:
     """Each kind of `traffic` has a group of its own, so their order need not agree."""
     groups = [range(first, world.size, model_size) for first in range(model_size)]
-    return _own_group(world, groups, device_type)
+    return new_subgroup(list(map(list, groups)), device_type, world.timeout)
 
 
 @functools.cache
 def _model_group(world: World, model_size: int, device_type: str) -> Any:
     groups = [range(first, first + model_size) for first in range(0, world.size, model_size)]
-    return _own_group(world, groups, device_type)
-
-
-def _own_group(world: World, groups: list[range], device_type: str) -> Any:
-    backend = "gloo" if device_type == "cpu" else None
-    return dist.new_subgroups_by_enumeration(list(map(list, groups)), world.timeout, backend)[0]
+    return new_subgroup(list(map(list, groups)), device_type, world.timeout)

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -36,8 +36,31 @@ def start_process_group(rank: int, size: int, device: torch.device, timeout: tim
 
 def new_cpu_group(timeout: timedelta) -> Any:
     """A process group of all ranks, on gloo."""
-    with _connecting_late():
+    with _connecting_late(), _as_batch_threads():
         return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def new_subgroup(groups: list[list[int]], device_type: str, timeout: timedelta) -> Any:
+    """Divide the ranks into these process groups, and return this rank's."""
+    if device_type != "cpu":
+        return dist.new_subgroups_by_enumeration(groups, timeout)[0]
+    with _as_batch_threads():
+        return dist.new_subgroups_by_enumeration(groups, timeout, "gloo")[0]
+
+
+@contextmanager
+def _as_batch_threads() -> Iterator[None]:
+    """Threads that start inside get Linux's batch policy, and so preempt no other when they wake.
+
+    gloo's socket thread would preempt the sender, and then spin on the lock that the sender holds.
+    That doubles the time of a message when the cores are busy.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):  # not Linux, or a sandbox that has no policies
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextmanager

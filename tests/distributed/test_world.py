@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ from evtrain import ConfigError
 from evtrain.distributed.world import World
 from tests.distributed.simulated import on_simulated_ranks
 from tests.helpers import run_python
+from tests.pool import cleanups
 
 
 @pytest.mark.ranks(1, 2, 3, 4)
@@ -108,3 +110,18 @@ def test_half_a_launch_environment_is_explained():
     script = "import evtrain; evtrain.world()"
     result = run_python("-c", script, env={"WORLD_SIZE": "2", "RANK": "0"}, check=False)
     assert "MASTER_ADDR, MASTER_PORT is not set. Start the job with torchrun" in result.stderr
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
+def test_a_channels_threads_run_as_batch_and_the_callers_stays_as_it_was():
+    if os.sched_getscheduler(0) != os.SCHED_BATCH:
+        pytest.skip("this system has no batch policy")
+    threads = Path("/proc/self/task")
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    cleanups.callback(os.sched_setscheduler, 0, os.SCHED_BATCH, os.sched_param(0))
+    before = set(threads.iterdir())
+    evtrain.world().new_channel()
+    started = set(threads.iterdir()) - before
+    assert {os.sched_getscheduler(int(each.name)) for each in started} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
