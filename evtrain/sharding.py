@@ -14,13 +14,15 @@ from evtrain.parallel.drift import Drift
 from evtrain.parallel.frozen import FrozenShards
 from evtrain.parallel.gathered import DATA, Watched, may_be_edited
 from evtrain.parallel.gathering import GatheringLayout, gather_pieces
+from evtrain.parallel.initializing import reset_module
 from evtrain.parallel.layout import own_name
 from evtrain.parallel.meta import on_meta
-from evtrain.parallel.narrowing import Narrowing, round_again_in_backward
+from evtrain.parallel.narrowing import Narrowing, round_again_in_backward, used_outside_products
 from evtrain.parallel.optimizers import Idle, require_divisible, require_runnable, take_over
-from evtrain.parallel.placement import copy_first_ranks, place, reset_module
+from evtrain.parallel.placement import copy_first_ranks, place
 from evtrain.parallel.sharded import DataWatch, Objective, ShardedLayout
 from evtrain.parallel.shards import Shard
+from evtrain.parallel.slices import SlicedParameter
 from evtrain.parallel.turns import outside_inference_mode
 from evtrain.trainer.packs import Pack
 
@@ -43,6 +45,7 @@ __all__ = [
     "Shard",
     "ShardedLayout",
     "ShardingPack",
+    "SlicedParameter",
     "Watched",
     "copy_first_ranks",
     "find_blocks",
@@ -60,6 +63,7 @@ __all__ = [
     "round_again_in_backward",
     "shard_of",
     "take_over",
+    "used_outside_products",
 ]
 
 

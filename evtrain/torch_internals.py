@@ -201,6 +201,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_newest_node(node: Any) -> bool:
+    """Whether autograd has made no node since. A backward pass runs the newest nodes first."""
+    return node is not None and node._sequence_nr() + 1 >= torch._C._autograd._get_sequence_nr()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -32,7 +32,7 @@ def test_no_other_module_uses_a_private_name():
             elif isinstance(node, ast.ImportFrom):
                 names = [*node.module.split("."), *(alias.name for alias in node.names)]
             private = {name for name in names if name[0] == "_" and name[1] != "_"}
-            if path.stem == "fsdp":  # the core names no backend, so its adapter has these
+            if path.parent.name == "fsdp":  # the core names no backend, so its adapter has these
                 private -= {"_get_fsdp_state", "_comm_ctx"}
             if (path.parent.name, path.stem) == ("export", "models"):  # transformers' own saving
                 private -= {"_weight_conversions", "_keys_to_ignore_on_save"}

@@ -14,9 +14,10 @@ from evtrain.loop.job import Job, event_fields
 from evtrain.loop.model_group import share_generators
 from evtrain.loop.packing import keep_sequences_apart
 from evtrain.parallel.buffers import WindowBuffers
+from evtrain.parallel.initializing import reset_module
 from evtrain.parallel.layout import Layout, own_name
 from evtrain.parallel.optimizers import move_state, require_free
-from evtrain.parallel.placement import place, reset_module
+from evtrain.parallel.placement import place
 from evtrain.parallel.sharded import ShardedLayout
 
 

@@ -14,11 +14,15 @@ Selector = type[nn.Module] | Sequence[type[nn.Module]] | Callable[[nn.Module], b
 def find_blocks(
     model: nn.Module, selector: Selector = None, *, untied: bool = False
 ) -> list[nn.Module]:
-    """The modules of those classes, or that pass that test, with inner ones first.
+    """Find a model's blocks. A block that is inside another comes before it.
 
-    By default, the outermost modules that stand in a list beside others of their class. With
-    `untied`, which is for sharding, a block that shares a parameter with anything outside itself is
-    left out. So by default is a single layer outside a Sequential, which may only hold a weight.
+    Args:
+        model: The model to search.
+        selector: Classes, or a function that tests a module. By default, the blocks are the
+            outermost modules that stand in a list beside others of their class.
+        untied: Give only blocks that can be sharded alone. That leaves out a block that shares a
+            parameter with anything outside itself. With the default selector it also leaves out a
+            single layer in a ModuleList, since the model may use its weight without calling it.
     """
     if selector is None:
         blocks = list(dict.fromkeys(_repeated(model, untied, set())))

@@ -31,7 +31,7 @@ def buffer_slots(model: nn.Module) -> list[Slot]:
 
 
 def writable(buffer: Tensor) -> bool:
-    """Sparse and expanded buffers, such as a graph or a row of positions, are constants."""
+    """Whether it can be copied into. Sparse and expanded buffers are taken to be constants."""
     if is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_inference():
         return False
     return buffer.is_contiguous() or 0 not in buffer.stride()
@@ -48,6 +48,7 @@ class Snapshot:
         self._outline: list[object] = []
 
     def take(self) -> None:
+        """Copy the buffers as they are now."""
         self._held = [own_buffers(module)[name] for module, name, _ in self._slots]
         self._lazy = [
             m
@@ -63,6 +64,7 @@ class Snapshot:
                 foreach_copy_(self._copies, self._originals)
 
     def restore(self) -> None:
+        """Put back what `take` copied."""
         for (module, name, persistent), held in zip(self._slots, self._held, strict=True):
             # A cache that was rebuilt stays, because the module has noted its new size elsewhere.
             if persistent:
@@ -101,30 +103,33 @@ class WindowBuffers:
             self._snapshots = Snapshot(slots), Snapshot(own)
 
     def save(self) -> None:
+        """Copy the buffers, before a window that may be dropped."""
         if self._slots or any(self._tables):
             self._follow()
             self._snapshots[0].take()
             self._saved = True
 
     def undo(self) -> None:
+        """Put the saved buffers back, after a dropped window."""
         if self._saved:
             self._saved = False
             self._snapshots[0].restore()
 
     def keep(self, mesh: Mesh, source: int) -> None:
+        """After an update, give all ranks the buffers of the data-parallel rank `source`."""
         self._saved, self._source = False, source
         if self._shared:
             _broadcast(self._shared, mesh, source)
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """What runs inside leaves them as they were."""
+        """Undo what the code inside does to the buffers, other than SyncBatchNorm's."""
         self._snapshots[1].take()
         yield
         self._snapshots[1].restore()
 
     def unagreed(self) -> bool:
-        """Whether a buffer has joined, or has changed where `keep` does not reach, on this rank."""
+        """Whether `agree` is due, since this rank has a new, resized or rebuilt buffer."""
         self._follow()
         return not self._tables or self._stamps() != self._agreed
 

@@ -33,10 +33,10 @@ _REGRESSION_LOSSES = (F.mse_loss, F.smooth_l1_loss)
 def cast_model(model: nn.Module, dtypes: Dtypes) -> None:
     """Convert floating parameters and buffers in place.
 
-    A model in 16 bits then narrows what it is given, so that other numbers can stay as they are.
+    A model in 16 bits then casts its own inputs, so that the batch's targets keep their precision.
     """
     dtype = dtypes.parameters
-    # Whoever built it in that dtype has chosen its buffers' dtypes too.
+    # If the user has converted the model already, its buffers have the dtypes that they want.
     is_converted = {p.dtype for p in model.parameters() if p.is_floating_point()} == {dtype}
     for module in () if is_converted else model.modules():
         trains = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
@@ -45,7 +45,7 @@ def cast_model(model: nn.Module, dtypes: Dtypes) -> None:
             kept = {
                 name: b
                 for name, b in own_buffers(module).items()
-                if _needs_digits(module, name, dtype)
+                if _needs_float32(module, name, dtype)
             }
             convert_own_tensors(module, partial(_cast, dtype))
             own_buffers(module).update(kept)
@@ -71,6 +71,7 @@ def cast_forward(event: Any, proceed: Callable[[], Any], dtype: torch.dtype) -> 
 
 
 def under_autocast(work: Callable[[], Any], dtypes: Dtypes, device: torch.device) -> Any:
+    """Return `work()`, computed under the autocast that `dtypes` asks for, if any."""
     if dtypes.autocast is None:
         return work()
     with torch.autocast(device.type, dtypes.autocast):
@@ -89,7 +90,7 @@ def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _needs_digits(module: nn.Module, name: str, dtype: torch.dtype) -> bool:
+def _needs_float32(module: nn.Module, name: str, dtype: torch.dtype) -> bool:
     """Whether this buffer is a constant that later arithmetic may magnify.
 
     Rotary frequencies in 16 bits, say, would misplace distant positions by whole radians.
@@ -105,7 +106,7 @@ def _needs_digits(module: nn.Module, name: str, dtype: torch.dtype) -> bool:
     if buffer.is_meta or buffer.layout != torch.strided or not buffer.numel():
         return is_vector
     if is_persistent(module, name) and torch.equal(buffer.to(dtype).to(buffer.dtype), buffer):
-        return False  # as statistics begin
+        return False  # exact values, such as the zeros and ones that statistics begin with
     return is_vector or bool(buffer.max() > _LARGEST_WEIGHT)
 
 
@@ -114,7 +115,7 @@ def _is_torchs(kind: type) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    """A larger block may be given float32 on purpose, so only these narrow their inputs."""
+    """Whether it should cast its inputs. A larger block may be given float32 on purpose."""
     is_whole = next(module.children(), None) is None or _is_torchs(type(module))
     weights = module.parameters(recurse=is_parametrized(module))
     return is_whole and any(weight.is_floating_point() for weight in weights)
@@ -132,6 +133,6 @@ def _narrow_inputs(module: nn.Module, arguments: Any, options: Any) -> Any:
 
 
 def _narrowed(value: Any, dtype: torch.dtype) -> Any:
-    """A container with nothing to narrow stays the same object, since a model may fill it."""
+    """Cast the floats in `value`. A container with none stays itself: a model may fill it."""
     is_wide = any(t.is_floating_point() and t.dtype != dtype for t in tensors_of(value))
     return map_tensors(partial(_cast, dtype), value) if is_wide else value

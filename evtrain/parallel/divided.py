@@ -41,7 +41,10 @@ def _divided_along(parameter: Tensor) -> int | None:
 def shard_of(
     parameter: Tensor, held: Tensor | None, mesh: Mesh, position: int = 0, among: int = 1
 ) -> Shard:
-    """Of this rank's part in its model group, the rows at `position` of `among` shares."""
+    """This rank's shard of a parameter that tensor parallelism may have divided.
+
+    If FSDP splits the rows of that part `among` several ranks, this rank is at `position` of them.
+    """
     shape, along = tuple(parameter.shape) or (1,), _divided_along(parameter)
     offsets, sizes = [0] * len(shape), list(shape)
     if along is not None:
@@ -88,13 +91,13 @@ class Copies:
         self._names: list[str] = []
 
     def note(self, parameters: Mapping[str, Tensor]) -> None:
-        """Call it whenever other parameters may be trained."""
+        """Find the undivided parameters, and check them anew. Call it when others are trained."""
         self._names = [name for name, each in parameters.items() if _divided_along(each) is None]
         self._windows_left = _CHECKED_WINDOWS
 
     @torch.no_grad()
-    def level(self, parameters: Mapping[str, Tensor]) -> None:
-        """Call it on all ranks together, once the gradients are reduced."""
+    def equalize(self, parameters: Mapping[str, Tensor]) -> None:
+        """Give the group its first rank's gradients. Call it on all ranks, after reducing."""
         if self._mesh.model_size == 1:
             return
         gradients = ((name, parameters[name].grad) for name in self._names)
@@ -189,7 +192,7 @@ class DividedLayout(ShardedLayout):
         return output
 
     def watch_usage(self) -> None:
-        """Nothing fills in zeros here."""
+        """An unused parameter keeps `grad=None` by itself here."""
 
     def adopt_edits(self) -> None:
         self._watch.check()
@@ -199,11 +202,11 @@ class DividedLayout(ShardedLayout):
         for name in self._whole:
             if (gradient := self.parameters[name].grad) is not None and gradient.is_sparse:
                 self.parameters[name].grad = gradient.to_dense()
-        self._copies.level(self.parameters)
+        self._copies.equalize(self.parameters)
 
 
 def _place_gradient_like(parameter: Any) -> None:
-    """torch leaves a gradient as it comes: partial sums for a norm, and whole for an embedding."""
+    """Divide the gradient as its parameter is. torch would leave it whole, or a partial sum."""
     is_trained, placements = parameter.requires_grad, parameter.placements
     parameter.requires_grad_(True).register_hook(
         lambda g: g if g.placements == placements else g.redistribute(placements=placements)

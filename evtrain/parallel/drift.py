@@ -21,17 +21,21 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """A sparse or quantised tensor has no entries to cut out or add up."""
+    """Whether it is an ordinary dense tensor, and not a sparse or quantised one."""
     return type(tensor.detach()) is Tensor and tensor.layout == torch.strided
 
 
 def renormalises(module: nn.Module) -> bool:
+    """Whether it is an embedding that limits the norm of each row that it reads."""
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
 
 
 class Drift:
-    """Compares the ranks' whole weights in the first windows. Each would keep only its own shard's
-    part of a change, and the weight would be a patchwork."""
+    """Compares the ranks' whole weights in the first windows of a run.
+
+    If a forward pass changed a weight differently on each rank, each would keep its own shard of
+    its own result, and the weight would be a patchwork.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._world = mesh.world
@@ -42,7 +46,10 @@ class Drift:
         self._exempt = {f"{n}.weight" for n, m in model.named_modules() if renormalises(m)}
 
     def note(self, name: str, whole: Tensor, apart: bool = False) -> None:
-        """With `apart`, the ranks may use it unequally often, so only the first use counts."""
+        """Note a use of a whole weight.
+
+        With `apart`, the ranks may use it different numbers of times, so only the first use counts.
+        """
         if not self.windows_left or name in self._exempt or not is_plain(whole):
             return
         if not apart:
@@ -63,7 +70,7 @@ class Drift:
         self._sums, self._firsts = {}, {}
 
     def check(self) -> None:
-        """Call it on all ranks together."""
+        """Raise a ConfigError if the ranks have noted different weights. Call it on all ranks."""
         if not self.windows_left:
             return
         own = {(name, int(total)) for name, total in self._sums.items()}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.errors import ConfigError
 from evtrain.parallel.blocks import find_blocks
-from evtrain.parallel.drift import is_plain
+from evtrain.parallel.drift import is_plain, renormalises
 from evtrain.parallel.gathering import GatheringLayout, gather_pieces
 from evtrain.parallel.layout import ModelOwner
 from evtrain.parallel.placement import place
@@ -35,6 +35,15 @@ class Absent(Tensor):
         wholes = absent[0].shards.for_operation(absent)
         args, kwargs = map_tensors(lambda t: wholes.get(id(t), t), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if getattr(value, "piece", None) is not self.piece:
+            self.copy_(value)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise ConfigError(
@@ -91,10 +100,14 @@ class FrozenShards:
         absent.unit = self._turns.add(partial(self._gather, [absent]))
         return absent
 
-    def _cut(self, whole: Tensor) -> Tensor:
+    def _own_entries(self, whole: Tensor) -> Tensor:
         width = -(-whole.numel() // self._world.size)
-        own = whole.detach().reshape(-1)[self._world.rank * width :][:width]
-        return F.pad(own, (0, width - len(own)))
+        return whole.detach().reshape(-1)[self._world.rank * width :][:width]
+
+    def _cut(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's entries, padded to the length of the other ranks' pieces."""
+        own = self._own_entries(whole)
+        return F.pad(own, (0, -(-whole.numel() // self._world.size) - len(own)))
 
     def _gather_when_called(self, module: nn.Module, inside: list[nn.Module]) -> None:
         slots = [
@@ -107,17 +120,23 @@ class FrozenShards:
             return
         members = list({id(absent): absent for _, _, absent in slots}.values())
         unit = self._turns.add(partial(self._gather, members))
+        # Each rank limits other rows of these, and does so again whenever it reads them.
+        by_batch = {id(each.weight) for each in module.modules() if renormalises(each)}
         calls: list[list[tuple[dict[str, Any], str, Absent]]] = []
 
         def enter(module: nn.Module, inputs: Any) -> None:
-            calls.append([(table, key, each) for table, key, each in slots if table[key] is each])
+            calls.append([])  # `leave` runs even if gathering fails
             gathered = (nn.Parameter(whole, False) for whole in self.take(unit, members))
             wholes = dict(zip(map(id, members), gathered, strict=True))
+            calls[-1] = [(table, key, each) for table, key, each in slots if table[key] is each]
             for table, key, absent in calls[-1]:
                 table[key] = wholes[id(absent)]
 
         def leave(module: nn.Module, inputs: Any, output: Any) -> None:
             for table, key, absent in calls.pop():
+                if id(absent) not in by_batch:  # the pass may have changed it, as max-norm does
+                    own = self._own_entries(table[key])
+                    absent.piece[: len(own)] = own
                 table[key] = absent
 
         module.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True)

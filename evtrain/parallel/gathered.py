@@ -11,13 +11,23 @@ from torch import Tensor, nn
 from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.parallel.drift import is_plain
 from evtrain.parallel.shards import Shard
-from evtrain.torch_internals import foreach_copy_, is_compilers_own, is_view, local, version
+from evtrain.torch_internals import (
+    foreach_copy_,
+    is_compilers_own,
+    is_newest_node,
+    is_view,
+    local,
+    version,
+)
 
 DATA: Any = Tensor.data
 
 
 class Watched(nn.Parameter):
-    """A frozen or rounded parameter's class while it is whole: `data` leaves no other mark."""
+    """The class of a frozen or rounded parameter while it is gathered.
+
+    It notes each use of `data`, since a change through `data` does not raise the tensor's version.
+    """
 
     @property
     def data(self) -> Tensor:
@@ -36,7 +46,8 @@ class Watched(nn.Parameter):
 def may_be_edited(whole: Tensor, shard: Shard, piece: Tensor) -> bool:
     """Whether a gathered parameter may differ from the `piece` that this rank gave to it.
 
-    A watched one is compared once. After that it takes a sign of a change, which holds for good.
+    A `Watched` one is compared the first time. From then on, it counts as edited for good once its
+    version has risen or its `data` was used.
     """
     if type(whole) is not Watched:
         return True
@@ -57,7 +68,7 @@ class Gathered:
     """Writes this rank's pieces of a unit's whole parameters back to their shards.
 
     Comparing costs more than copying, so it copies all but the frozen ones that show no sign of a
-    change. A rounded copy gives back only the entries that changed, and `needs_digits` is told.
+    change. A rounded copy gives back only the entries that changed, and `needs_float32` is told.
     The backend must gather a parameter into the same storage each time, until `forget` is called.
     """
 
@@ -67,16 +78,17 @@ class Gathered:
         slots: Mapping[str, tuple[nn.Module, str]],
         shard_of: Callable[[str], Shard],
         note: Callable[[str, Tensor], None],
-        needs_digits: Callable[[str], None],
+        needs_float32: Callable[[str], None],
     ) -> None:
-        self._needs_digits = needs_digits
+        self._needs_float32 = needs_float32
         self.module, self.slots, self._shard_of, self._note = unit, slots, shard_of, note
         # By name: the whole parameter, and the memory that the backend gathers it into.
         self._homes: dict[str, tuple[Tensor, Tensor]] = {}
         self._pieces: dict[str, Tensor] = {}
         # The pieces inside parameters that a model group divides, which stay DTensors.
         self._divided: dict[str, Tensor] = {}
-        self._wholes: dict[str, Tensor] = {}
+        self.wholes: dict[str, Tensor] = {}
+        self._storages: set[torch.UntypedStorage] = set()
         # Set by a backward pass with create_graph, whose graph has no hooks to gather the unit.
         self.in_new_graph = False
         self._entered = False
@@ -85,11 +97,12 @@ class Gathered:
 
     def is_in_model(self) -> bool:
         """Whether the modules hold the very tensors that their forward pass had."""
-        return all(getattr(*self.slots[name]) is whole for name, whole in self._wholes.items())
+        return all(getattr(*self.slots[name]) is whole for name, whole in self.wholes.items())
 
     def forget(self) -> None:
-        """The backend may make new whole parameters."""
-        self._homes, self._pieces, self._divided, self._wholes = {}, {}, {}, {}
+        """Call it when the backend is going to gather into new tensors."""
+        self._homes, self._pieces, self._divided, self.wholes = {}, {}, {}, {}
+        self._storages = set()
 
     def catch_direct_calls(self) -> None:
         """`unit.forward(x)` skips the hooks that gather the parameters, so it becomes `unit(x)`."""
@@ -103,7 +116,7 @@ class Gathered:
         self.module.forward = gather_first
 
     def write_back(self) -> None:
-        """Call it only while the parameters are whole."""
+        """Copy this rank's pieces to the shards. Call it only while the parameters are whole."""
         weights, pieces = [], []
         for name, (whole, home) in self._homes.items():
             shard = self._shard_of(name)
@@ -113,7 +126,7 @@ class Gathered:
             weight, piece = shard.weight.data, self._pieces[name]
             if home.dtype != weight.dtype:
                 if may_be_edited(whole, shard, weight):
-                    self._needs_digits(name)
+                    self._needs_float32(name)
                     _copy_changes(piece, weight)
             elif whole.requires_grad or may_be_edited(whole, shard, weight):
                 weights.append(weight)
@@ -129,17 +142,18 @@ class Gathered:
 
     def _enter(self, unit: nn.Module, inputs: Any) -> None:
         self._entered = True
-        if not self._wholes:
+        if not self.wholes:
             for name, slot in self.slots.items():
                 whole, shard = getattr(*slot), self._shard_of(name)
                 if shard.in_part is not None:
                     self._divided[name] = shard.in_part.cut(local(whole).data).view_as(shard.weight)
-                self._wholes[name] = whole
+                self.wholes[name] = whole
                 if not is_plain(whole):
                     continue
                 # Through `.data`, so that autograd does not take the copying for a change.
                 home = DATA.__get__(whole)
                 self._homes[name], self._pieces[name] = (whole, home), shard.cut(home)
+                self._storages.add(home.untyped_storage())
                 is_rounded = whole.dtype != shard.weight.dtype
                 if type(whole) is nn.Parameter and (is_rounded or not whole.requires_grad):
                     whole.__class__ = Watched
@@ -151,14 +165,22 @@ class Gathered:
         self._entered = False
         self.write_back()
         torch.clear_autocast_cache()  # or it keeps its 16-bit copy of every unit's weights
-        # The backend gathers again from a hook on each output, and a view that is changed in
-        # place loses its hooks.
         tensors = tensors_of(output)
-        copies = {t: t.clone() for t in tensors if t.requires_grad and is_view(t)}
+        # The backend gathers again from a hook on each output. That must run before the backward
+        # pass of all else that the unit has made, such as a loss that it keeps as an attribute.
+        first = next((each for each in tensors if each.requires_grad), None)
+        overtaken = None if first is None or is_newest_node(first.grad_fn) else first
+        copies = {t: t.clone() for t in tensors if t is overtaken or self._needs_copy(t)}
         for tensor in (copies.get(t, t) for t in tensors):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._note_backward)
         return map_tensors(lambda t: copies.get(t, t), output) if copies else None
+
+    def _needs_copy(self, output: Tensor) -> bool:
+        if output.requires_grad and is_view(output):  # it would lose its hooks if changed in place
+            return True
+        # The memory of a whole parameter is about to be freed.
+        return output.layout == torch.strided and output.untyped_storage() in self._storages
 
     def _note_backward(self, gradient: Tensor) -> None:
         self.in_new_graph |= torch.is_grad_enabled()

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -16,12 +16,14 @@ from evtrain.parallel.gathered import Gathered
 from evtrain.parallel.layout import ModelOwner
 from evtrain.parallel.sharded import ShardedLayout
 from evtrain.parallel.shards import Shard
-from evtrain.parallel.slices import SliceGuard
+from evtrain.parallel.slices import slices_allowed
 from evtrain.parallel.turns import Turns, outside_inference_mode
 from evtrain.torch_internals import local, unmark_sharded
 
 # What autograd and the backends say of a gradient in a shard's shape.
 _WRONG_SHAPE = ("but expected shape compatible with", "whose size is not same as the params")
+# What torch says of a parameter whose memory was freed.
+_FREED = ("out of bounds for storage of size 0", "its data is not allocated yet")
 # torch 2.11 has only the second name, at which later versions warn.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -43,34 +45,37 @@ def gather_pieces(pieces: Sequence[Tensor], world: World, device: torch.device) 
 
 
 class GatheringLayout(ShardedLayout):
-    """A subclass runs the function of `call` through `in_turns`, with its root unit whole."""
+    """The base of a layout that shards the parameters, and gathers them one unit at a time.
+
+    A unit is a block, or the rest of the model. A subclass calls `keep_forward_edits` and
+    `take_turns` for each unit, and its `call` runs the loss function through `in_turns`.
+    """
 
     def __init__(self, trainer: ModelOwner) -> None:
         self.turns = Turns(trainer.world)
-        self._gathered_units: list[Gathered] = []
-        self._slices = SliceGuard(trainer.model, self._is_slice)
-        self._sizes: dict[int, int] = {}
+        self.gathered_units: list[Gathered] = []
         super().__init__(trainer)
 
     def bind(self, shards: dict[str, Shard]) -> None:
         if not self._shards:
             self.guard_whole_weights()
             self.follow_generation(self.model)
-        self._sizes = {id(self.parameters[name]): s.shape.numel() for name, s in shards.items()}
         super().bind(shards)
 
-    def _is_slice(self, parameter: Tensor) -> bool:
-        """A DTensor has the whole size, and knows how to compute with its shard."""
-        return parameter.numel() != self._sizes.get(id(parameter), parameter.numel())
+    def unwrapped(self) -> AbstractContextManager[Any]:
+        return slices_allowed()  # a module's `state_dict` may cut up or join its parameters
 
     def in_turns(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        """`fn(model, batch)`, in which the ranks may differ wherever there are no gradients."""
-        with self.turns.shared(), self._slices.watching():
+        """Run `fn(model, batch)`. While gradients are off, each rank may make its own calls."""
+        with self.turns.shared():
             return fn(self.model, batch)
 
     def keep_forward_edits(self, unit: nn.Module) -> Gathered:
-        """Call it just before a unit is sharded, so that its hooks run inside the backend's."""
-        taken = {name for inner in self._gathered_units for name in inner.slots}
+        """Keep what a unit's forward pass changes in its gathered parameters.
+
+        Call it just before the unit is sharded, so that these hooks run inside the backend's.
+        """
+        taken = {name for inner in self.gathered_units for name in inner.slots}
         names = {id(self.parameters[name]): name for name in self.names if name not in taken}
         slots = {
             names[id(parameter)]: (module, key)
@@ -81,18 +86,20 @@ class GatheringLayout(ShardedLayout):
         gathered = Gathered(
             unit, slots, lambda name: self._shards[name], self.note_whole, self.turns.news.add
         )
-        self._gathered_units.append(gathered)
+        self.gathered_units.append(gathered)
         return gathered
 
     def take_turns(
         self, unit: nn.Module, gather: Callable[[], Any], release: Callable[[], Any]
     ) -> None:
-        """For a sharded unit, with what the backend does before and after its forward pass."""
-        turns, unmark = self.turns, self._slices.unmark
-        index = turns.add(lambda: (unmark(), gather(), release()))
+        """Let any rank call a sharded unit without gradients, whether or not the others do.
+
+        `gather` and `release` are what the backend does before and after the unit's forward pass.
+        """
+        turns = self.turns
+        index = turns.add(lambda: (gather(), release()))
 
         def wait(unit: nn.Module, inputs: Any) -> None:
-            unmark()
             if turns.is_free():
                 turns.take(index)
                 if torch.is_inference_mode_enabled():
@@ -104,7 +111,7 @@ class GatheringLayout(ShardedLayout):
         unit.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
 
     def note_whole(self, name: str, whole: Tensor) -> None:
-        """Show `drift` a weight that a forward pass has used."""
+        """Note a weight that a forward pass has used, for `compare_weights`."""
         self.drift.note(name, whole, apart=self.turns.apart)
 
     def compare_weights(self) -> None:
@@ -113,7 +120,7 @@ class GatheringLayout(ShardedLayout):
     def follow_generation(self, model: nn.Module) -> None:
         """Let `generate` be called outside the trainer's calls too, and end on all ranks at once.
 
-        Any collective may then follow it.
+        Since no rank is left generating, any collective may follow it.
         """
 
         def followed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -162,4 +169,10 @@ class GatheringLayout(ShardedLayout):
         except RuntimeError as error:
             if any(words in str(error) for words in _WRONG_SHAPE):
                 raise ConfigError(refusal) from error
+            if any(words in str(error) for words in _FREED):
+                raise ConfigError(
+                    f"The backward pass entered a block that {self.lockstep} had not gathered. It "
+                    "does so only for outputs that it can find. Return them as tensors, or in a "
+                    "tuple, list or dict, or choose larger blocks."
+                ) from error
             raise

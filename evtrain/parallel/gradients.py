@@ -20,7 +20,9 @@ _LARGEST = torch.finfo(torch.float32).max / 2
 
 
 class Gradients:
-    """What `event.gradients` is. Call its methods on all ranks together.
+    """The type of `event.gradients`: it measures, scales and clips a window's gradients.
+
+    Call its methods on all ranks together.
 
     An `optimizer_step` with `divides=True` may find a clip left for it in `divisor`. One with
     `queued=True` may find a flag in `skip`, and must then change nothing if that is 1.
@@ -41,7 +43,7 @@ class Gradients:
         divides: bool,
         on_host: bool,
     ) -> None:
-        """With `on_host`, reading the norm holds nothing up, and Python's arithmetic is quicker."""
+        """`on_host` says that the norm can be read without waiting for a device."""
         self._on_host = on_host
         self._layout, self._phase, self._measure, self._divides = layout, phase, measure, divides
 
@@ -54,7 +56,7 @@ class Gradients:
         return self.measured.tensor
 
     def reading(self) -> Readback:
-        """The global 2-norm, for one rank alone. A sharded one was measured by all beforehand."""
+        """The global 2-norm, on its way to the host. One rank alone may ask for it."""
         if self.measured is None or (self._lent and not self._layout.sharded):
             self.norm()
         assert self.measured is not None
@@ -117,9 +119,8 @@ class Gradients:
             divisor = max((known + _EPSILON) / limit, 1.0)
             self.divisor = torch.scalar_tensor(divisor, dtype=torch.float32, device="cpu")
         else:
-            self.divisor = torch.add(_constant(_EPSILON / limit), norm, alpha=1 / limit).clamp_min_(
-                1.0
-            )
+            ratio = torch.add(_constant(_EPSILON / limit), norm, alpha=1 / limit)
+            self.divisor = ratio.clamp_min_(1.0)
         if not self.leaves_clip:
             self.divide()
 
@@ -130,10 +131,12 @@ class Gradients:
         self.divisor = None
 
     def read(self, name: str) -> Tensor | None:
+        """A copy of a parameter's whole gradient, or None if it has none."""
         self._meet(f"grad({name!r})", name)
         return self._layout.read_gradient(name)
 
     def write(self, name: str, value: Tensor) -> None:
+        """Replace a parameter's whole gradient."""
         self._meet(f"set_grad({name!r})", name)
         shape = self._layout.shape(name)
         if not isinstance(value, Tensor) or value.shape != shape:

@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from evtrain.data.batches import tensors_of
-from evtrain.torch_internals import version
+from evtrain.torch_internals import own_parameters, version
 
 # A write to repeat on a real tensor, or None for one that used other meta tensors.
 Write = Callable[[Tensor], Any] | None
 _KEY = "evtrain_writes"
+_COPIES = (Tensor.clone, Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class NotingWrites(TorchFunctionMode):
@@ -27,16 +30,20 @@ class NotingWrites(TorchFunctionMode):
         target, *rest = args or [options.pop("tensor", None)]
         if type(target) not in (Tensor, nn.Parameter):
             return func(*args, **(kwargs or {}))
+        is_assigned = func == _SET_DATA and _is_new_value(target, rest[0])
+        earlier = take_writes(target) if is_assigned else []
         before, result = version(target), func(*args, **(kwargs or {}))
         writes, caller = _noted(target), inspect.currentframe().f_back  # type: ignore[union-attr]
-        if version(target) != before:
+        if is_assigned:
+            writes[:] = [*earlier, None]
+        elif version(target) != before:
             writes.append(_repeatable(target, func, rest, options))
         elif result is True and caller and caller.f_globals is vars(nn.init) and target.is_meta:
             # Some, such as trunc_normal_, ask whether it is a meta tensor and then return at once.
             names = inspect.getargvalues(caller).args[1:]
             skipped = getattr(nn.init, caller.f_code.co_name)
             writes.append(_repeatable(target, skipped, [caller.f_locals[n] for n in names], {}))
-        elif func in (Tensor.clone, Tensor.to) and target.is_meta:
+        elif func in _COPIES and target.is_meta:
             _noted(result)[:] = writes
         if isinstance(target, nn.Parameter) and target.is_meta:
             vars(target)[_KEY] = writes  # a change of dtype will give it another storage
@@ -46,12 +53,27 @@ class NotingWrites(TorchFunctionMode):
 @contextmanager
 def on_meta() -> Iterator[None]:
     """Like `torch.device("meta")`, but what constructors write is repeated at initialisation."""
-    with torch.device("meta"), NotingWrites():
+    replacements = register_module_parameter_registration_hook(_note_replacement)
+    with torch.device("meta"), NotingWrites(), replacements:
         yield
 
 
+def _is_new_value(target: Tensor, value: Tensor) -> bool:
+    """Whether `target.data = value` does more than convert or copy the target."""
+    return target.is_meta and value.dtype == target.dtype and _noted(value) != _noted(target)
+
+
+def _note_replacement(module: nn.Module, name: str, new: Tensor | None) -> None:
+    """The module's initialiser would overwrite the value that the new parameter was made with."""
+    old = own_parameters(module).get(name)
+    if old is None or new is None or not new.is_meta or count_writes(new):
+        return
+    if count := count_writes(old):
+        _noted(new)[:] = [None] * (count + 1)  # one more than the initialiser accounts for
+
+
 def count_writes(tensor: Tensor) -> int:
-    """Outside `NotingWrites`, only those that did not go through `.data`."""
+    """How often it was written. A write through `.data` counts only inside `NotingWrites`."""
     return max(version(tensor), len(vars(tensor).get(_KEY) or _noted(tensor)))
 
 

@@ -1,12 +1,15 @@
-"""The weights that autocast rounds: gathering them in 16 bits, or else keeping no copy of them."""
+"""Saving memory under mixed precision, on the weights that autocast rounds to 16 bits."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
+from evtrain.data.batches import tensors_of
 from evtrain.parallel.state_dicts import Slot, parameters_swapped
 from evtrain.torch_internals import (
     has_forward_pre_hooks,
@@ -23,6 +26,9 @@ _PRODUCTS = {
     )
 }
 _GPT2_LINEAR = ("transformers.pytorch_utils", "Conv1D")
+# Autograd's names for the operations that round a weight under autocast, and for views.
+_ROUNDING = re.compile(r"(Addmm|Mm|Bmm|Mv|Add|Convolution)Backward")
+_VIEWS = re.compile(r"(T|Transpose|Permute|View|Expand|Unsqueeze|Split\w*|Slice)Backward")
 
 
 def _is_product(module: nn.Module) -> bool:
@@ -36,7 +42,10 @@ def _own(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 
 def round_again_in_backward(model: nn.Module, but: tuple[type, ...] = ()) -> None:
-    """For a backend that gathers float32. Autograd would keep autocast's copy of every weight."""
+    """Make layers save their float32 weight for the backward pass, and not autocast's copy of it.
+
+    A backend that gathers in float32 frees that weight, but could not free the copy.
+    """
     for layer in model.modules():
         if _is_product(layer) and hasattr(layer, "weight") and not isinstance(layer, but):
             layer.forward = _keeping_no_copy(layer, layer.forward)
@@ -77,20 +86,45 @@ def _unchanged(tensor: Tensor, saved_version: int) -> Tensor:
     return tensor
 
 
-class Narrowing:
-    """Picks the float32 weights and biases of linear, attention and convolution layers.
+def used_outside_products(output: Any) -> set[Tensor]:
+    """The leaves of the output's graph that go into anything but a matrix product.
 
-    All else stays as it is, such as norms, embeddings and a weight that is tied to one. Make it
-    before the model is sharded. `needs_digits` is told of a pick that has proved wrong.
+    A router of experts may call `float()` on its layer's weight, say, or a penalty take its norm.
+    """
+    found: set[Tensor] = set()
+    waiting: list[Any] = [each.grad_fn for each in tensors_of(output) if each.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        inputs = {each for each, _ in node.next_functions if each is not None}
+        waiting += inputs - seen
+        seen |= inputs
+        is_opaque = isinstance(node, BackwardCFunction)  # such as a compiled block
+        if is_opaque or _ROUNDING.match(node.name()) or _VIEWS.match(node.name()):
+            continue
+        for source in inputs:
+            while source is not None and _VIEWS.match(source.name()):
+                source = source.next_functions[0][0]
+            if hasattr(source, "variable"):
+                found.add(source.variable)
+    return found
+
+
+class Narrowing:
+    """Picks the parameters that can be gathered in 16 bits, and gives them as `names`.
+
+    They are the float32 weights and biases of linear, attention and convolution layers, unless tied
+    to something else. Make it before the model is sharded. If such a layer is then called outside
+    autocast, `needs_float32` is called with the names of its parameters.
     """
 
     def __init__(
         self,
         model: nn.Module,
         parameters: Mapping[str, Tensor],
-        needs_digits: Callable[[str], None],
+        needs_float32: Callable[[str], None],
     ) -> None:
-        self._needs_digits = needs_digits
+        self._needs_float32 = needs_float32
         names = {id(parameter): name for name, parameter in reversed([*parameters.items()])}
         layers = [module for module in model.modules() if _is_product(module)]
         picked = {
@@ -123,7 +157,7 @@ class Narrowing:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def widened(*args: Any, **kwargs: Any) -> Any:
             for name in slots.values():
-                self._needs_digits(name)
+                self._needs_float32(name)
             with parameters_swapped({slot: getattr(*slot).float() for slot in slots}):
                 return forward(*args, **kwargs)
 

@@ -22,7 +22,7 @@ _taken: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class Idle(Optimizer):
-    """Given to a backend that wants an optimizer, so that its step only spreads new weights."""
+    """An optimizer that does nothing. A backend's step around it only sends out new weights."""
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         super().__init__(params, {"lr": 0.0})
@@ -59,6 +59,7 @@ def take_over(
 
 
 def require_free(trainer: ModelOwner) -> None:
+    """Refuse a model or an optimizer that another trainer has sharded."""
     for part in (trainer.model, *trainer.optimizers):
         if part in _taken:
             raise ConfigError(

@@ -24,8 +24,11 @@ _NEED_WHOLE_WEIGHTS = ("save_pretrained", "merge_and_unload", "merge_adapter")
 
 
 class Objective(nn.Module):
-    """The root that a backend wraps. Its forward is the whole loss function, which may therefore
-    call the model several times, or by its other methods."""
+    """The module that a backend wraps in place of the model.
+
+    Its forward pass is the whole loss function, which may therefore call the model several times,
+    or through its other methods.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -36,12 +39,13 @@ class Objective(nn.Module):
 
 
 class DataWatch:
-    """A DTensor ignores an assignment to its `data`, and shows it only by a new empty storage."""
+    """Finds assignments to a DTensor's `data`. They have no effect but to give it a new storage."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._seen = {name: (each, each.untyped_storage()) for name, each in tensors.items()}
 
     def check(self) -> None:
+        """Raise a ConfigError if one was assigned to since the last check."""
         for name, (tensor, storage) in self._seen.items():
             if tensor.untyped_storage() is not storage:
                 self._seen[name] = tensor, tensor.untyped_storage()
@@ -52,10 +56,15 @@ class DataWatch:
 
 
 class ShardedLayout(Layout):
-    """A subclass shards the model, then calls `bind` with this rank's pieces."""
+    """The base of a sharding backend's layout.
+
+    A subclass shards the model in its constructor, and calls `bind` with this rank's shards. This
+    class then provides norms, whole gradients and weights, and the moving of optimizer state.
+    """
 
     sharded = True
-    # The backend's name, if it reduces each gradient as it arrives, and so needs the ranks alike.
+    # The backend's name, if it reduces each gradient as it arrives. All ranks must then use the
+    # same parameters in the same order.
     lockstep: str | None = None
 
     def __init__(self, trainer: ModelOwner) -> None:
@@ -103,7 +112,7 @@ class ShardedLayout(Layout):
         self.adopt_assignments(self._homes)
 
     def adopt_assignments(self, names: Iterable[str]) -> None:
-        """Assigning `p.data` moves a parameter out of the memory that backend and shards use."""
+        """Copy what was assigned to `p.data` back into the memory that the backend works on."""
         for name in names:
             parameter, home = self.parameters[name], self._homes[name]
             if not parameter.is_set_to(home) and _kind(parameter) == _kind(home):
@@ -129,7 +138,7 @@ class ShardedLayout(Layout):
             allowed = [dtype]
 
     def guard_whole_weights(self) -> None:
-        """A module's own ways of saving and merging would take its shards for its weights."""
+        """Make the model's own ways of saving and merging raise an error while it is sharded."""
         names = {id(self.parameters[name]): name for name in self.names}
 
         def require_whole(module: nn.Module, action: str, dtensors_will_do: bool) -> None:
@@ -168,12 +177,13 @@ class ShardedLayout(Layout):
                         vars(module)[action] = guarded(module, action)
 
     def watch_usage(self) -> None:
+        """Begin to note which parameters get a gradient."""
         if self._usage is not None:
             self._usage.close()
         self._usage = Usage({name: self.parameters[name] for name in self._shards}, self.world)
 
     def assignments(self, names: dict[int, str]) -> dict[str, dict[Optimizer, int]]:
-        """Groups hold only this rank's pieces, so earlier members are remembered."""
+        """As in `Layout`, with earlier members kept: groups now hold only this rank's shards."""
         ours = {id(shard.held) for shard in self._shards.values()}
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -224,7 +234,7 @@ class ShardedLayout(Layout):
         return 0 if self._usage is None else len(self._usage.arrivals)
 
     def agree_usage(self) -> set[str]:
-        """The parameters that got a gradient in this window, on any rank."""
+        """Set `used` to the names that got a gradient on any rank. Call it on all ranks."""
         assert self._usage is not None
         self.used = self._usage.used(self.lockstep, self.stray_gradient)
         self.compare_weights()
@@ -295,7 +305,7 @@ class ShardedLayout(Layout):
             self._usage.clear()
 
     def whole_weight(self, name: str) -> Tensor:
-        shard = self._shards[name]
+        shard = self._shards[self.canonical[name]]
         return self.assemble(shard, shard.weight).to(self.parameters[name].dtype)
 
     def assemble(self, shard: Shard, piece: Tensor) -> Tensor:
@@ -316,7 +326,7 @@ class ShardedLayout(Layout):
         ]
 
     def _move(self, name: str, old: Shard, new: Shard) -> None:
-        """One parameter at a time, since a rank's piece of it may have changed."""
+        """Move a parameter's weights, optimizer state and followers into its new shard."""
         new.weight.copy_(new.cut(self.assemble(old, old.weight)))
         for pieces in self._followers.values():
             if name in pieces:

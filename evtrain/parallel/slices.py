@@ -1,73 +1,82 @@
-"""Refusing arithmetic on parameters of which this rank holds only a slice, or nothing."""
+"""Refusing to compute with a parameter of which this rank holds only a slice, or nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from evtrain.data.batches import map_tensors
+from evtrain.data.batches import map_tensors, tensors_of
 from evtrain.errors import ConfigError
 from evtrain.torch_internals import in_backward
 
+# They hand the values to Python.
+_READING = {"tolist", "numpy", "item", "equal", "allclose", "__array__", "__bool__", "__float__"}
+_READING |= {"__int__", "__reduce_ex__", "__deepcopy__"}
+# Their results take only a dtype or a shape from the second tensor.
+_CONVERSIONS = {"to", "type_as", "expand_as", "view_as"}
+_is_allowed = ContextVar("slices are allowed", default=False)
+
+
+@contextmanager
+def slices_allowed() -> Iterator[None]:
+    """For code that knows the parameters to be slices. Inside, they are ordinary tensors."""
+    token = _is_allowed.set(True)
+    try:
+        yield
+    finally:
+        _is_allowed.reset(token)
+
 
 class Slice(Tensor):
-    """It may be described, and changed in place. Nothing may be worked out from it."""
+    """A tensor that is only a part of what its user takes it for.
+
+    It may be described, and changed entry by entry. What is computed entry by entry from it is a
+    slice too. Anything else, such as a norm, would silently be wrong, and raises a ConfigError.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__
+        # In a backward pass, it is the backend that uses the parameter.
+        is_checked = not (_describes(func, args) or in_backward() or _is_allowed.get())
+        if is_checked and name in _READING:
+            raise _refusal(name)
         result = Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
-        name, made = func.__name__, list[Tensor]()
-        if in_backward():  # the backend is gathering it, for a torch.autograd.grad
+        if not is_checked or not isinstance(result, Tensor | tuple | list):
             return result
-        if name == "detach" or getattr(func, "__self__", None) is Tensor.data:
-            return None if result is None else result.as_subclass(Slice)
-        map_tensors(made.append, result)
-        is_blank = name.startswith("new_") or name.endswith("_like")
-        if name != "__get__" and not is_blank and not all(isinstance(t, Slice) for t in made):
-            raise ConfigError(
-                f"The loss uses a parameter outside its block's forward pass, in {name}(), where "
-                "this rank holds only a shard of it. For a penalty on the weights, use weight "
-                "decay, or work it out in the block and collect it with OwnLosses. To log their "
-                "norm, combine trainer.layout.weights() over the ranks. Or use DDP()."
-            )
-        return result
+        given = tensors_of((args, kwargs))
+        shapes = {tensor.shape for tensor in given if isinstance(tensor, Slice)}
+
+        def as_slice(made: Tensor) -> Tensor:
+            if any(made is tensor for tensor in given):
+                return made
+            if made.shape not in shapes:
+                raise _refusal(name)
+            return made.as_subclass(Slice)
+
+        return map_tensors(as_slice, result) if tensors_of(result) else result
 
 
-@cache
-def _sliced(kind: type) -> type:
-    return type(kind.__name__, (Slice, kind), {})
+class SlicedParameter(Slice, nn.Parameter):
+    """The class that a backend gives a parameter for as long as it is not gathered."""
 
 
-class SliceGuard:
-    """Marks the slices that `model.parameters()` hands out, so that other jobs pay nothing."""
+def _describes(func: Any, args: Any) -> bool:
+    """Whether the result does not depend on the slice's values."""
+    name = func.__name__
+    if name == "__get__":
+        return func.__self__ is not Tensor.data
+    is_blank = name.startswith("new_") or name.endswith("_like")
+    return is_blank or (name in _CONVERSIONS and not isinstance(args[0], Slice))
 
-    def __init__(self, model: nn.Module, is_slice: Callable[[Tensor], bool]) -> None:
-        self._model, self._is_slice = model, is_slice
-        self._marked: list[tuple[Tensor, type]] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        vars(self._model)["named_parameters"] = self._named_parameters
-        try:
-            yield
-        finally:
-            del vars(self._model)["named_parameters"]
-            self.unmark()
-
-    def unmark(self) -> None:
-        """Call it before a backend computes with its shards."""
-        while self._marked:
-            parameter, kind = self._marked.pop()
-            if isinstance(parameter, Slice):
-                parameter.__class__ = kind
-
-    def _named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        for name, each in type(self._model).named_parameters(self._model, *args, **kwargs):
-            is_new = not torch.compiler.is_compiling() and not isinstance(each, Slice)
-            if is_new and self._is_slice(each):
-                self._marked.append((each, type(each)))
-                each.__class__ = _sliced(type(each))
-            yield name, each
+def _refusal(operation: str) -> ConfigError:
+    return ConfigError(
+        f"{operation}() got a parameter outside its block's forward pass, where this rank holds "
+        "only a shard of it. Inside a forward pass, take it as an attribute, such as layer.weight. "
+        "Elsewhere, call trainer.layout.whole_weight(name) on all ranks. For a penalty on the "
+        "weights, use weight decay, or compute it in the block and collect it with OwnLosses. Or "
+        "use DDP()."
+    )

@@ -1,4 +1,4 @@
-"""Trying a twin of an unknown optimizer on small tensors, to see whether it can work on shards."""
+"""Trying a copy of an unknown optimizer on small tensors, to see whether it can work on shards."""
 
 import copy
 from collections import defaultdict
@@ -125,7 +125,7 @@ def _train(
     data: list[Tensor],
     make: Callable[[Tensor], Tensor] = torch.clone,
 ) -> Any:
-    """A twin that has been trained on this data."""
+    """A copy of the optimizer that has been trained on this data."""
     parameters = [nn.Parameter(make(each[0].contiguous())) for each in data]
     mode = MixedTensors if any(local(p) is p for p in parameters) else WholeReductions
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}

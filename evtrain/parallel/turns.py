@@ -25,10 +25,10 @@ def outside_inference_mode() -> Iterator[None]:
 
 
 class Turns:
-    """A unit of parameters can only be gathered by all ranks at once.
+    """Lets each rank call its own blocks, although only all ranks together can gather one.
 
-    So a rank asks for each unit that it needs. Until all are ready for what they must do together,
-    one that needs none, or another, lends its shards to those that do.
+    Before it calls a unit, a rank tells the others. A rank that wants another unit, or none, takes
+    part in that gather without using the result, which is called lending its shards.
     """
 
     def __init__(self, world: World) -> None:

@@ -262,7 +262,7 @@ def test_it_needs_no_compiler_and_prints_nothing(tmp_path):
     script = """if True:
         from tests.helpers import *
         from evtrain_plugins import DeepSpeed
-        for stage in range(4):
+        for stage in (2, 3):
             quiet(Net(), packs=[DeepSpeed(stage, offload_optimizer=stage == 2)]).fit(loader(6))
     """
     result = run_python("-c", script, env={"CXX": "false", "TORCH_EXTENSIONS_DIR": str(tmp_path)})

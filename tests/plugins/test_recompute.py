@@ -1,5 +1,10 @@
+import random
+
+import numpy
+import torch
 from torch import nn
 
+import evtrain
 from evtrain_plugins import ActivationCheckpointing
 from tests.helpers import Net, assert_same, loader, quiet
 
@@ -22,3 +27,31 @@ def test_a_block_called_by_keyword_draws_the_same_dropout_again():
         return trainer
 
     assert_same(run([ActivationCheckpointing()]), run([]))
+
+
+class Restless(nn.Module):
+    """Each call changes its buffers, and draws from generators that torch does not know."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5))
+        self.register_buffer("large", torch.ones(2**17))
+        self.register_buffer("constant", torch.ones(2**17))
+
+    def forward(self, x):
+        scale = random.random() + numpy.random.rand() + self.large.mean() * self.constant.mean()
+        self.large.data.mul_(0.5)
+        return self.layer(x * scale).tanh()
+
+
+def test_the_second_run_has_the_buffers_and_random_numbers_of_the_first():
+    def train(*packs):
+        evtrain.seed(0)
+        model = nn.Sequential(block := Restless(), Restless(), block, nn.Linear(5, 3))
+        (trainer := quiet(model, packs=packs)).fit(loader(9))
+        return trainer, block.constant._version, random.random()
+
+    (actual, writes, after), expected = train(ActivationCheckpointing(Restless)), train()
+    assert_same(actual, expected[0], 0)
+    assert after == expected[2]
+    assert writes - expected[1] <= 2  # only the first call has copied it

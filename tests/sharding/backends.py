@@ -12,18 +12,25 @@ from evtrain_plugins import DDP, FSDP, DeepSpeed
 from tests.helpers import Net, adam, mse, quiet
 from tests.pool import cleanups
 
+
+def zero3_as_for_a_large_model():
+    """By default, parameters and models as small as the tests' stay gathered."""
+    cleanups.enter_context(mock.patch("evtrain_plugins.deepspeed.library.SPARE_SHARE", 0))
+    return DeepSpeed(3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}})
+
+
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3", "oss", "sddp", "fairscale-fsdp"]
 VARIANTS = {
     # With any option, torch's DistributedDataParallel does the work.
     "ddp-torch": lambda: DDP(find_unused_parameters=True),
     "fsdp-offload": lambda: FSDP(offload=True, reshard_after_forward=False),
+    "fsdp-float32": lambda: FSDP(gather_float32=True),
     "zero2-offload": lambda: DeepSpeed(2, offload_optimizer=True),
     "zero3-offload": lambda: DeepSpeed(3, offload_optimizer=True, offload_parameters=True),
-    # By default, parameters as small as the tests' stay gathered.
-    "zero3": lambda: DeepSpeed(
-        3, {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
-    ),
+    "zero3": zero3_as_for_a_large_model,
 }
+# For most purposes, these run the same code of evtrain as another backend does.
+ALIKE = ["zero0", "zero2", "oss", "ddp-torch", "ddp-one-hop", "fsdp-offload"]
 WITH_VARIANTS = [
     *BACKENDS,
     "ddp-torch",
@@ -50,10 +57,13 @@ def each(names, soak=()):
 _alone = [pytest.mark.isolated, pytest.mark.soak]
 
 
-def each_on_ranks(names, plain=False):
+def each_on_ranks(names, plain=False, soak=()):
     """Each backend on two ranks and on one. With `plain`, also one process without any."""
     cases = [pytest.param(1, "ddp", id="plain")] if plain else []
-    cases += [pytest.param(2, n, marks=_marks(n), id=n) for n in names]
+    cases += [
+        pytest.param(2, n, marks=[_marks(n), *[pytest.mark.soak] * (n in soak)], id=n)
+        for n in names
+    ]
     cases += [
         pytest.param(1, n, marks=[_marks(n), *_alone], id=f"{n}-alone")
         for n in names

@@ -1,5 +1,6 @@
 """Under every backend, things mean what they mean on one process."""
 
+import io
 import math
 from functools import partial
 from unittest import mock
@@ -29,7 +30,7 @@ from tests.helpers import (
     sgd,
     with_batch_norm,
 )
-from tests.sharding.backends import BACKENDS, WITH_VARIANTS, each, pack, under
+from tests.sharding.backends import ALIKE, BACKENDS, WITH_VARIANTS, each, pack, under
 
 pytestmark = pytest.mark.isolated
 two_ranks = pytest.mark.ranks(2)
@@ -62,7 +63,7 @@ def test_a_window_that_is_broken_off_leaks_nothing(backend):
 
 
 @two_ranks
-@each(WITH_VARIANTS)
+@each(WITH_VARIANTS, soak=ALIKE)
 def test_a_nan_batch_on_one_rank_is_dropped(backend):
     batches = list(loader(18))
     batches[3][0][0, 0] = math.nan
@@ -123,7 +124,7 @@ def test_one_rank_alone_may_read_the_norm(backend, signal):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 @pytest.mark.parametrize("order", [1, math.inf])
 def test_other_norms(backend, order):
     trainer = under(backend, optimizer=sgd, packs=[ClipNorm(0.1, order)])
@@ -133,7 +134,7 @@ def test_other_norms(backend, order):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 def test_evaluating_and_predicting_between_fits_with_uneven_counts(backend):
     trainer, (x, y) = under(backend), dataset(13)[:]
     for epochs in (1, 2):
@@ -145,7 +146,7 @@ def test_evaluating_and_predicting_between_fits_with_uneven_counts(backend):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 def test_uneven_streams_with_batch_norm_are_as_under_ddp(backend):
     def run(backend):
         trainer = under(backend, with_batch_norm(), accumulate=2)
@@ -230,7 +231,7 @@ def test_freezing_and_thawing_by_hand(backend):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 def test_state_from_earlier_training_and_several_optimizers_carry_over(backend):
     def build():
         model = Net().to(evtrain.world().device)
@@ -305,7 +306,7 @@ def test_an_optimizer_is_right_or_refused_if_it_needs_shapes(backend, name):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 def test_activation_checkpointing_recomputes_and_changes_nothing(backend):
     def run(packs):
         model, calls = Net(), []
@@ -322,7 +323,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(backend):
 
 
 @two_ranks
-@each(BACKENDS[1:])
+@each(BACKENDS[1:], soak=ALIKE)
 def test_what_sharding_cannot_do_is_refused(backend):
     with pytest.raises(ConfigError, match="LBFGS works on all parameters as one vector"):
         under(backend, optimizer=lambda m: torch.optim.LBFGS(m.parameters())).fit(loader())
@@ -345,7 +346,7 @@ def test_gathering_on_one_rank_alone_is_an_error_and_not_a_hang(backend):
 
 
 @two_ranks
-@each(WITH_VARIANTS)
+@each(WITH_VARIANTS, soak=ALIKE)
 def test_a_handler_that_clamps_a_weight(backend):
     def clamping_loss(model, batch):
         model.head.bias.data.clamp_(-0.05, 0.05)
@@ -374,19 +375,37 @@ def test_a_penalty_on_sharded_parameters_is_refused(backend):
 
 @two_ranks
 @each(["zero3", "fairscale-fsdp"])
-@pytest.mark.parametrize("way", ["detach", "data", "no_grad", "foreach"])
-def test_a_detached_value_of_sharded_parameters_is_refused(backend, way):
+@pytest.mark.parametrize("where", ["loss", "post_backward", "pre_optimizer_step", "post_step"])
+def test_reading_a_parameter_that_is_not_gathered_is_refused(backend, where):
+    def read(*_):
+        with torch.no_grad():
+            for way in ways if kept.shape != (7, 7) or not reads else ():  # ZeRO-3 may keep it
+                with pytest.raises(ConfigError, match="outside its block's forward pass"):
+                    way()
+        reads.append(where)
+
     def loss(model, batch):
         value = mse(model, batch)
-        with torch.no_grad():
-            if way == "foreach":
-                nn.utils.get_total_norm(model.parameters())
-            for p in model.parameters() if way != "foreach" else ():
-                {"detach": p.detach(), "data": p.data, "no_grad": p}[way].norm()
-        return value
+        return (where == "loss" and read()) or value
 
-    with pytest.raises(ConfigError, match="outside its block's forward pass"):
-        under(backend, loss=loss).fit(loader(6))
+    model, reads = Net(), []
+    kept = (block := model.blocks[0]).inner.weight
+    ways = [
+        lambda: nn.utils.get_total_norm(model.parameters()),
+        lambda: [p.detach().norm() for p in block.parameters()],
+        lambda: kept.data.abs().float().mean(),
+        lambda: kept.cpu().tolist(),
+        lambda: torch.save(kept.detach().clone(), io.BytesIO()),
+    ]
+    trainer = under(backend, model, loss)
+    if "_" in where:
+        trainer.on(where, read)
+    trainer.fit(loader(12))
+    read()
+    assert len(reads) == 3
+    expected = plain_loop(Net(), loader(12), window=2)
+    assert_same(trainer, expected)
+    torch.testing.assert_close(trainer.layout.whole_weight("unmix.weight"), expected.mix.weight)
 
 
 @two_ranks
@@ -423,7 +442,7 @@ def test_fairscales_backward_hooks_do_not_pile_up(backend):
 
 
 @two_ranks
-@each(WITH_VARIANTS)
+@each(WITH_VARIANTS, soak=ALIKE)
 def test_a_last_window_of_one_whole_batch_a_rank_has_its_full_weight(backend):
     """The loss then goes into the backward pass unscaled, as the very tensor that was returned."""
     trainer = under(backend, optimizer=sgd, accumulate=2)
@@ -445,7 +464,7 @@ def test_a_block_that_is_never_called_does_no_harm(backend):
 
 
 @two_ranks
-@each(BACKENDS)
+@each(BACKENDS, soak=ALIKE)
 def test_another_trainer_makes_no_more_process_groups(backend):
     under(backend).layout.shards()
     before = process_groups()

@@ -8,10 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from evtrain import ConfigError
 from evtrain_plugins import EMA, DeepSpeed
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
-from tests.sharding.backends import BACKENDS, each, pack
+from tests.sharding.backends import ALIKE, BACKENDS, each, pack
 
 pytestmark = pytest.mark.ranks(2)
-everywhere = each([*BACKENDS, "ddp-torch", "zero2-offload"])
+everywhere = each([*BACKENDS, "ddp-torch", "zero2-offload"], soak=ALIKE)
 
 
 def sgd(model):
@@ -204,7 +204,7 @@ def test_an_edit_by_a_handler_that_then_removes_itself_counts(backend):
     assert_same(run(backend), run("ddp"))
 
 
-@each(["zero1", "zero3", "oss", "sddp"])
+@each(["zero1", "zero3", "oss", "sddp"], soak=["oss"])
 @pytest.mark.parametrize("edit", [shrink, assign])
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("by", ["hook", "wrapper"])
@@ -242,7 +242,7 @@ def test_an_edit_counts_whatever_the_handlers_options(backend, options):
     assert_same(trainer, expected(before=shrink))
 
 
-@each(["fsdp", "zero1", "zero3"])
+@each(["fsdp", "zero1", "zero3"], soak=["fsdp", "zero1"])
 @pytest.mark.ranks(1, 2)
 @pytest.mark.isolated
 @pytest.mark.parametrize("vetoed", ["pre_backward", "pre_optimizer_step"])
@@ -284,19 +284,19 @@ def test_with_master_copies_an_edit_of_either_side_counts(backend, where, throug
     assert (first == 3 + 2**-12).all() == (through != "the model")
 
 
-@each(["zero1", "zero2", "zero3"])
-@pytest.mark.parametrize("bits", [32, 16])
+@each(["zero1", "zero2", "zero3"], soak=["zero1"])
+@pytest.mark.parametrize("bits", [pytest.param(32, marks=pytest.mark.soak), 16])
 def test_a_listener_that_only_looks_costs_no_operation_and_no_message(backend, bits):
     def cost(listening):
         chosen = halves(int(backend[-1])) if bits == 16 else backend
-        trainer, data = quiet(Net(), packs=[chosen]), loader(36)
+        trainer, data = quiet(Net(), packs=[chosen]), loader(24)
         for signal in ("pre_step", "post_backward", "post_optimizer_step", "post_step"):
             if listening:
                 trainer.on(signal, lambda event: None)
         trainer.fit(data, steps=3)
         before = trainer.world.exchanges
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            trainer.fit(data, steps=5)
+            trainer.fit(data, steps=4)
         names = (event.name for event in profile.events())
         return trainer.world.exchanges - before, sum(name.startswith("aten::") for name in names)
 

@@ -8,7 +8,7 @@ import evtrain
 from evtrain import ConfigError
 from evtrain_plugins import ActivationCheckpointing, DeepSpeed
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet
-from tests.sharding.backends import BACKENDS, each, each_on_ranks, under
+from tests.sharding.backends import ALIKE, BACKENDS, each, each_on_ranks, under
 
 two_ranks = pytest.mark.ranks(2)
 GATHERING = ["fsdp", "zero3", "fairscale-fsdp"]
@@ -37,7 +37,7 @@ def constrained(edit):
     return model
 
 
-@each_on_ranks([*BACKENDS[1:], "fsdp-offload", "zero2-offload", "zero3-offload"])
+@each_on_ranks([*BACKENDS[1:], "fsdp-offload", "zero2-offload", "zero3-offload"], soak=ALIKE)
 @pytest.mark.parametrize("way", ["in place", "data", "assigned"])
 def test_a_max_norm_layer(backend, way):
     trainer = under(backend, constrained(lambda w: limit(w, way)), optimizer=sgd)
@@ -163,7 +163,7 @@ def test_a_listeners_change_to_an_empty_parameter_is_refused(backend, way):
             halve(weight, way)
 
     trainer = under(backend)
-    trainer.on("post_optimizer_step", lambda event: event.model.first.weight.data.sum())
+    trainer.on("post_optimizer_step", lambda event: event.model.first.weight.data.shape)
     trainer.on("post_optimizer_step", edit, once=2)
     with pytest.raises(ConfigError, match=r"first\.weight was changed.*GatheredParameters"):
         trainer.fit(loader(24))

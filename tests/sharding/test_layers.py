@@ -1,13 +1,15 @@
 """Ordinary layers train under every backend, or are refused by name."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from evtrain import ConfigError
-from tests.helpers import Net, assert_same, loader, mse, plain_loop
-from tests.sharding.backends import each, under
+from tests.helpers import Block, Net, assert_same, loader, mse, plain_loop
+from tests.sharding.backends import ALIKE, each, under
 
 pytestmark = pytest.mark.ranks(2)
 SHARDED = ["fsdp", "zero0", "zero1", "zero2", "zero3", "sddp", "fairscale-fsdp"]
@@ -33,7 +35,8 @@ def channels_last():
 
 
 def old_weight_norm():
-    return nn.Sequential(nn.utils.weight_norm(nn.Linear(5, 7)), nn.Tanh(), nn.Linear(7, 3))
+    last = nn.utils.spectral_norm(nn.Linear(7, 3))
+    return nn.Sequential(nn.utils.weight_norm(nn.Linear(5, 7)), nn.Tanh(), last)
 
 
 class Extra(Net):
@@ -58,6 +61,17 @@ class Pairs(nn.Module):
         return (x.to(weight) @ weight).abs() * sum(self.odd) / 9
 
 
+class Summed(nn.Module):
+    """Autograd gives both parameters views of the same gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.terms = nn.ParameterList(torch.randn(15) for _ in range(2))
+
+    def forward(self, x):
+        return x @ (self.terms[0].view(5, 3) + self.terms[1].view(5, 3))
+
+
 class Table(nn.Module):
     """Its layers only hold weights."""
 
@@ -79,6 +93,33 @@ class Reaching(Net):
 class Direct(Net):
     def forward(self, x):
         return self.head(self.blocks[1](self.blocks[0].forward(self.first(x))))
+
+
+class Handing(Block):
+    """It hands out its weight, and keeps a term that it computes after its output."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.term = self.inner(output).square()
+        return output, self.inner.weight, self.inner.bias.detach()
+
+
+class Boxing(Block):
+    def forward(self, x):
+        return SimpleNamespace(x=super().forward(x))
+
+
+class Unpacking(Net):
+    def __init__(self, kind):
+        super().__init__()
+        self.blocks = nn.ModuleList([kind(), kind()])
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            out = block(x)
+            x = out.x if hasattr(out, "x") else out[0] @ out[1] + out[2] + block.term
+        return self.head(x)
 
 
 def in_doubles(model, batch):
@@ -107,6 +148,9 @@ CASES = {
     "complex": (lambda: Extra(torch.tensor([0.1 + 0.2j, 0.3j, 0.1])), mse),
     "pairs": (Pairs, mse),
     "float64": (lambda: Net().double(), in_doubles),
+    "summed": (Summed, mse),
+    "handing": (lambda: Unpacking(Handing), mse),
+    "boxing": (lambda: Unpacking(Boxing), mse),
     "table": (Table, mse),
     "reaching": (Reaching, mse),
     "direct": (Direct, mse),
@@ -115,6 +159,7 @@ CASES = {
 }
 REFUSED = {
     ("in_place_before", "fsdp"): r"1\.0 changes a block's input in place.*inplace=False",
+    **{("boxing", n): "outputs that it can find" for n in ("fsdp", "fairscale-fsdp")},
     ("empty", "fairscale-fsdp"): "extra is empty",
     ("reaching", "fsdp"): r"blocks\.0\.inner uses a parameter outside its block",
     ("reaching", "fairscale-fsdp"): r"blocks\.0\.inner is used outside its block",
@@ -132,7 +177,7 @@ def test_a_scalar_on_one_rank(backend):
     assert_same(trainer, plain_loop(Extra(torch.tensor(0.5)), loader(9), optimizer=sgd))
 
 
-@each(SHARDED)
+@each(SHARDED, soak=ALIKE)
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 def test_it_trains_or_is_refused_by_name(backend, case):

@@ -1,6 +1,7 @@
 """Backend by precision by clipping by accumulation, against one process and one large batch."""
 
 import functools
+import itertools
 import math
 import re
 
@@ -82,15 +83,23 @@ def check_cell(backend, precision, clipping, accumulate):
     assert_ranks_agree(trainer)
 
 
+def cells():
+    """The quick ones have each precision, each kind of clipping and each window."""
+    for cell in itertools.product(TOLERANCES, CLIPPING, [1, 2]):
+        is_quick = cell[1:] == ("norm", 2) or cell in [
+            ("16-mixed", "value", 1),
+            ("32-true", "none", 1),
+        ]
+        yield pytest.param(*cell, marks=[] if is_quick else [pytest.mark.soak])
+
+
 @each_on_ranks(BACKENDS)
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("clipping", CLIPPING)
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("precision", "clipping", "accumulate"), list(cells()))
 def test_every_cell_is_right_or_refused(backend, precision, clipping, accumulate):
     check_cell(backend, precision, clipping, accumulate)
 
 
-@pytest.mark.ranks(1, 3, 4)
+@pytest.mark.parametrize("world_size", [1, 3, pytest.param(4, marks=pytest.mark.soak)])
 @each(BACKENDS)
 def test_other_world_sizes(backend):
     check_cell(backend, "32-true", "norm", 2)

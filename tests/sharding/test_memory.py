@@ -78,6 +78,21 @@ def test_a_frozen_base_stays_sharded_in_training_and_is_not_written_back(backend
     assert memory.peak < (8 + 6) * LAYER
 
 
+@each(["zero3"])
+def test_zero3_gathers_a_model_once_a_step_if_the_device_has_room_for_it(backend):
+    def still_whole(sharding):
+        trainer = quiet(deep(6), lambda model, x: model(x).sum(), packs=[sharding])
+        for _ in range(2):
+            trainer.train_step([torch.ones(1, WIDTH)])
+        whole = []
+        trainer.on("pre_backward", lambda e: whole.extend(b[0].weight.numel() > 0 for b in e.model))
+        trainer.train_step([torch.ones(1, WIDTH)])
+        return sum(whole)
+
+    assert still_whole("zero3") == 6
+    assert still_whole(pack(backend)) <= 2
+
+
 @each(["fsdp", "zero3"])
 @pytest.mark.parametrize("way", ["in place", "data", "assigned", "a view's data"])
 def test_a_forward_pass_may_still_change_a_frozen_weight(backend, way):

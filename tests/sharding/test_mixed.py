@@ -113,6 +113,7 @@ def test_what_autocast_leaves_in_float32_stays_so(backend, mode, pack):
         trainer.fit(loader(18))
     assert {dtype.itemsize for dtype in dtypes} == {2}
     assert sharded.state.updates == 3
+    assert not sharded.layout.turns.told
     assert_same(sharded, whole)
 
 
@@ -158,6 +159,19 @@ def test_a_layer_outside_autocast_goes_back_to_float32():
     sharded, sizes = train("fsdp")
     assert sizes == [[2, 2, 2], [2, 4, 4]]
     assert_same(sharded, train("ddp")[0], 1e-3)  # its weights were rounded in the first window
+
+
+class Routing(Block):
+    def forward(self, x):
+        return super().forward(x) * self.inner.weight.t().float().exp().mean()
+
+
+def test_so_does_a_weight_that_a_parent_reads():
+    (model := Net()).blocks[1].__class__ = Routing
+    trainer, dtypes = mixed("fsdp", model), [seen_in(block.inner) for block in model.blocks]
+    trainer.fit(loader(18))
+    assert [[dtype.itemsize for dtype in each] for each in dtypes] == [[2, 2, 2], [2, 4, 4]]
+    assert trainer.layout.turns.told == {"blocks.1.inner.weight"}
 
 
 def test_a_weight_used_in_float32_outside_its_layer_has_a_remedy():
@@ -219,7 +233,7 @@ def test_generate_between_the_trainers_calls_runs_in_float32():
     assert [dtype.itemsize for dtype in dtypes] == [2, 4, 4] * 2
 
 
-@each(["fsdp", "zero3", "fairscale-fsdp"])
+@each(["fsdp", "fsdp-float32", "zero3", "fairscale-fsdp"])
 @pytest.mark.parametrize(
     "kind", [nn.Linear, partial(nn.Conv1d, kernel_size=1)], ids=["linear", "conv"]
 )

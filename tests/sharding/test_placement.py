@@ -127,6 +127,7 @@ def test_what_a_constructor_writes_inside_the_init_context_is_kept(backend):
 def test_it_is_kept_through_a_change_of_dtype():
     with FSDP().init_context():
         (model := Net()).head.bias.data.zero_()
+        model.double()
     assert not weights(quiet(model, packs=["bf16-true"]))["head.bias"].any()
 
 
@@ -148,6 +149,18 @@ def test_a_write_that_was_not_noted_is_refused_unless_weights_are_loaded(backend
     for trainer in (loaded, quiet(on_meta(build), packs=[pack(backend), Pretrained(tmp_path)])):
         trainer.fit(loader(6))
         assert_same(trainer, plain_loop(Net(), loader(6), window=2))
+
+
+@pytest.mark.parametrize("way", ["data", "parameter"])
+def test_so_is_a_value_that_is_assigned_inside_the_init_context(way):
+    with FSDP().init_context():
+        model = Net().bfloat16().float()
+        if way == "data":
+            model.head.bias.data = torch.ones(3)
+        else:
+            model.head.bias = nn.Parameter(torch.ones(3))
+    with pytest.raises(ConfigError, match=r"constructor changed head\.bias"):
+        quiet(model).fit(loader())
 
 
 def test_what_an_initialiser_above_the_blocks_does_to_them_is_kept():
@@ -217,11 +230,39 @@ def test_what_is_written_after_zero_init_has_sharded_a_module_is_kept(backend):
         model.first.bias.detach()[2:4].fill_(1).add_(1)
         model.blocks[0].inner.weight.data *= 0.5
         model.blocks[1].inner.weight.data.copy_(model.blocks[0].inner.weight)
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["inner"]))
+        model.head.bias.data = torch.arange(3.0)
+        model.blocks[1].inner.bias.data = model.first.bias.data
+        return peft.get_peft_model(model.float(), peft.LoraConfig(target_modules=["inner"]))
 
     with (sharding := DeepSpeed(3)).init_context():
         model = build()
+        with pytest.raises(ConfigError, match="change it in place"):
+            model.head.bias.data = 2 * model.head.bias.data
     assert_same(quiet(model, packs=[sharding]), build(), tolerance=0)
+
+
+@pytest.mark.ranks(2)
+@each(["zero3"])
+def test_a_class_that_is_defined_inside_zero_init_keeps_its_decorator(backend):
+    def decorated(kind):
+        def construct(self, bare=kind.__init__):
+            bare(self)
+            self.is_decorated = True
+
+        kind.__init__ = construct
+        return kind
+
+    with DeepSpeed(3).init_context():
+
+        @decorated
+        class Late(nn.Linear):
+            def __init__(self):
+                super().__init__(3, 3)
+
+        assert Late().weight.numel() == 0
+    assert (Late().is_decorated, Late().weight.numel()) == (True, 9)
+    with DeepSpeed(3).init_context():
+        assert (Late().is_decorated, Late().weight.numel()) == (True, 0)
 
 
 def test_blocks_by_default_by_class_and_by_test():

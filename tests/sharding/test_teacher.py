@@ -11,8 +11,9 @@ from torch import nn
 import evtrain
 from evtrain import ConfigError, split
 from evtrain_plugins import FSDP, ClipNorm, Pretrained, Teacher
-from tests.helpers import Net, assert_same, loader, plain_loop, sgd
+from tests.helpers import Net, assert_same, loader, mse, plain_loop, sgd
 from tests.sharding.backends import each, under
+from tests.sharding.test_forward_edits import constrained, halve
 from tests.sharding.test_memory import LAYER, Memory, deep
 from tests.sharding.test_uneven import GATHERING, build, generate, iterate, prompts
 
@@ -130,6 +131,21 @@ def test_any_use_of_a_sharded_teacher(backend):
     x = torch.ones(5, device=trainer.device)
     with pytest.raises(ConfigError, match="out of step"):
         sharded(x) if trainer.world.rank == 0 else trainer.world.barrier()
+
+
+@two_ranks
+@each(["fsdp"])
+@pytest.mark.parametrize("way", ["data", "assigned"])
+def test_a_sharded_teacher_keeps_what_its_forward_pass_changes(backend, way):
+    def run(**options):
+        teacher = constrained(lambda weight: halve(weight, way))
+        packs = [Teacher(teacher, **options)]
+        trainer = under(backend, loss=lambda m, b: mse(m, (b[0], teacher(b[0]))), packs=packs)
+        trainer.on("post_step", lambda event: halve(teacher.head.weight, way))
+        trainer.fit(loader(18))
+        return {key: each.clone() for key, each in teacher.state_dict().items()}
+
+    assert_same(run(), run(shard=False), 0)
 
 
 def test_what_is_no_teacher_or_no_loader_is_refused():

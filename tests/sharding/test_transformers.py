@@ -47,7 +47,7 @@ def padded(count):
 
 
 @pytest.mark.ranks(2)
-@each(["fsdp", "zero3"])
+@each(["fsdp", "zero3"], soak=["fsdp"])
 @KINDS
 def test_padded_batches_with_activation_checkpointing(backend, kind):
     sharded = under(backend, build(kind), loss, packs=[ActivationCheckpointing()])

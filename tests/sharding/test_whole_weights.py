@@ -19,7 +19,7 @@ def trained(backend, kind):
     return trainer
 
 
-@each(GATHERING)
+@each(GATHERING, soak=["fairscale-fsdp"])
 @pytest.mark.parametrize("kind", ["llama", "lora"])
 def test_saving_and_merging_are_refused_and_change_nothing(backend, kind, tmp_path):
     trainer = trained(backend, kind)
@@ -34,7 +34,7 @@ def test_saving_and_merging_are_refused_and_change_nothing(backend, kind, tmp_pa
     assert_same(trainer, before, 0)
 
 
-@each(GATHERING)
+@each(GATHERING, soak=["fsdp", "zero3"])
 @pytest.mark.parametrize("kind", ["llama", "lora"])
 def test_save_pretrained_with_the_full_state_dict(backend, kind, tmp_path):
     trainer = trained(backend, kind)

@@ -73,15 +73,11 @@ class DeepSpeed(Pack):
         if self.config.stage != 3:
             yield
             return
-        with library.loaded(evtrain.world().device) as deepspeed:
-            from evtrain_plugins.deepspeed.building import GatheringWrites
+        with library.loaded(evtrain.world().device):
+            from evtrain_plugins.deepspeed.building import sharding_new_modules
 
-            config = self.config.for_engine(Dtypes(dtype), accumulate=1, parameters=0)
-            with (
-                library.transformers_told(config),
-                deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype),
-                GatheringWrites(),
-            ):
+            config = self.config.for_engine(Dtypes(dtype), accumulate=1, entries=0)
+            with library.transformers_told(config), sharding_new_modules(config, dtype):
                 yield
 
     def setup(self, trainer: Trainer) -> None:

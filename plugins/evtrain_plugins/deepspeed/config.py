@@ -177,16 +177,17 @@ class Config:
         return micro
 
     def for_engine(
-        self, dtypes: Dtypes | None, accumulate: int, parameters: int, block: int = 0
+        self, dtypes: Dtypes | None, accumulate: int, entries: int, block: int = 0, spare: int = 0
     ) -> dict[str, Any]:
         """What `deepspeed.initialize` is given.
 
-        The model has `parameters` entries, and its largest block has `block`.
+        The model has `entries` weights, its largest block has `block`, and the device has room to
+        spare for `spare` of them.
         """
         config = copy.deepcopy(self.values)
         for key in ("optimizer", "scheduler", "torch_autocast", "train_batch_size"):
             config.pop(key, None)
-        micro = self.agree_batch(accumulate, world().size) if parameters else None
+        micro = self.agree_batch(accumulate, world().size) if entries else None
         config.update(
             train_micro_batch_size_per_gpu=micro or 1,
             gradient_accumulation_steps=accumulate,
@@ -206,13 +207,13 @@ class Config:
         if self.stage == 1:
             zero["overlap_comm"] = False
         if self.stage == 3 and block:
-            # By default it would keep up to a billion entries whole from one pass to the next.
+            # By default it would keep up to a billion entries gathered, however small the device.
             for key, blocks in (("max_live_parameters", 2), ("max_reuse_distance", 1)):
                 if key not in zero:
-                    zero.setdefault(f"stage3_{key}", min(blocks * block, 10**9))
-            parameters = block
+                    zero.setdefault(f"stage3_{key}", min(max(blocks * block, spare), 10**9))
+            entries = min(entries, max(block, spare // 4))
         # The default bucket is 2 GB, however small the model.
-        zero.setdefault("reduce_bucket_size", min(parameters + 1024, 500_000_000))
+        zero.setdefault("reduce_bucket_size", min(entries + 1024, 500_000_000))
         if self.stage in (1, 2) and "offload_optimizer" not in zero:
             zero["compute_grad_norm"] = False  # the trainer has it, and has judged by it
         return config

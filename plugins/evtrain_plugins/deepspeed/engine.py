@@ -44,8 +44,9 @@ class EngineLayout(ShardedLayout):
         entries = sum(map(_entries, self.model.parameters()))
         blocks = [sum(map(_entries, block.parameters())) for block in find_blocks(self.model)]
         largest = max([*blocks, entries - sum(blocks)])
-        self._config = config.for_engine(dtypes, trainer.accumulate, entries, largest)
         self._dtype = config.engine_dtype(dtypes)
+        spare = library.spare_entries(self._dtype)
+        self._config = config.for_engine(dtypes, trainer.accumulate, entries, largest, spare)
         allowed = [self._dtype] if config.stage else [torch.float32, torch.bfloat16, torch.half]
         for each in sorted(self._trainable()):
             self.require_dtype(name, [each], allowed)
@@ -123,7 +124,10 @@ class EngineLayout(ShardedLayout):
             self._show_gradient(name)
 
     def adopt_edits(self) -> None:
-        """Comparing the model with the shards would not tell which of the two was changed."""
+        """Copy to the master weights what was changed in the model since `note_weights`.
+
+        Comparing the model with the master weights would not tell which of the two was changed.
+        """
         super().adopt_edits()
         if self._agreed is None:
             return
@@ -143,13 +147,13 @@ class EngineLayout(ShardedLayout):
         return []
 
     def note_weights(self) -> None:
-        """The model has just been given the shards' weights."""
+        """Remember the model's weights. Call it just after they were set from the shards."""
         pieces, self._agreed = [piece for piece, _ in self.copies()], None
         if pieces:
             self._agreed = torch.cat(pieces)
 
     def step_shards(self, optimizer: Optimizer, step: Callable[[], Any], wrapped: bool) -> None:
-        """Wrappers and hooks work on the model's own tensors, and the optimizer on shards."""
+        """Run an optimizer's step, with the model up to date for any hook or wrapper around it."""
         self.adopt_edits()
         hooked = torch_internals.has_step_hooks(optimizer)
         in_view = self.world.distinct("the optimizer step", (hooked, wrapped))
@@ -182,16 +186,17 @@ class EngineLayout(ShardedLayout):
             self.drop_hidden_gradients()
 
     def drop_hidden_gradients(self) -> None:
-        """What the engine does on an overflow, less the collectives."""
+        """Clear the engine's own gradients, as it does after an overflow, with no collective."""
 
     def stand_in(self, name: str, start: int, weight: Tensor) -> Shard:
+        """The shard for a stretch of the master weights, with a parameter for the optimizer."""
         parameter = self.parameters[name]
         shape = torch.Size(getattr(parameter, "ds_shape", parameter.shape))
         held = nn.Parameter(weight) if name in self._members and weight.numel() else None
         return Shard.run(shape, start, weight, held)
 
     def as_master(self, name: str, gradient: Tensor) -> Tensor:
-        """Unscaled, and in the master copy's dtype. In float32 it is the engine's own memory."""
+        """A gradient, unscaled and in the master weights' dtype. In float32 it is not copied."""
         weight = self._shards[name].weight
         gradient = gradient.reshape(-1)[: weight.numel()].to(weight)
         scale = self.engine.optimizer.loss_scale
@@ -211,7 +216,7 @@ class EngineLayout(ShardedLayout):
             self._shown[name] = shown, piece
 
     def _trainable(self) -> set[str]:
-        """The engine takes no empty parameter, which has nothing to learn anyway."""
+        """The parameters to train, but for empty ones, which the engine does not take."""
         named = ((name, self.parameters[name]) for name in self.assigned)
         return {name for name, p in named if p.requires_grad and _entries(p)}
 

@@ -9,11 +9,11 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from evtrain import ConfigError
-from evtrain.sharding import DATA, GatheringLayout, Shard, Watched, may_be_edited
+from evtrain.sharding import DATA, GatheringLayout, Shard, SlicedParameter, Watched, may_be_edited
 from evtrain.torch_internals import in_backward, version
 
 
-class _Absent(nn.Parameter):
+class _Absent(SlicedParameter):
     """A parameter's class while it is empty, under which a change through `data` counts too."""
 
     @property
@@ -59,7 +59,7 @@ class LargeParameters:
         self._in_forward = True
 
     def end_forward(self) -> None:
-        """Later, a gathered copy may be older than its partition."""
+        """Keep the changes to what is still gathered, before an update changes its partition."""
         if self._in_forward:
             self._in_forward = False
             for name in self._shards:

@@ -18,6 +18,9 @@ import evtrain
 from evtrain import ConfigError
 from evtrain.errors import require_extra
 
+# Of a device's memory. On 80 GB, that is DeepSpeed's own limit of a billion float32 weights.
+SPARE_SHARE = 0.05
+
 
 @contextlib.contextmanager
 def loaded(device: torch.device) -> Iterator[Any]:
@@ -70,6 +73,18 @@ def transformers_told(config: dict[str, Any]) -> Iterator[None]:
         del told
         models.initialize_weights = plain
         integration.unset_hf_deepspeed_config()
+
+
+def spare_entries(dtype: torch.dtype) -> int:
+    """How many weights ZeRO-3 may keep gathered, to save traffic. Call it on all ranks together."""
+    from deepspeed.accelerator import get_accelerator
+
+    world, accelerator = evtrain.world(), get_accelerator()
+    memory = accelerator.total_memory()
+    if accelerator.device_name() == "cpu":  # which the machine's ranks share
+        memory //= max(world.distinct("sizing ZeRO-3's buffers", world.local_rank)) + 1
+    least = min(world.distinct("sizing ZeRO-3's buffers", memory))
+    return int(least * SPARE_SHARE / dtype.itemsize)
 
 
 def require_dtype(dtype: torch.dtype) -> None:

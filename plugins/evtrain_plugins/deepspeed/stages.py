@@ -167,16 +167,17 @@ class PartitionedParameters(EngineLayout, GatheringLayout):
         named = {name: self.parameters[name] for name in self.names}
         self._small = [name for name, p in named.items() if id(p) in small]
         self._large.follow({name: shards[name] for name, p in named.items() if id(p) not in small})
-        # A module's own pre-hooks, such as weight_norm's, need its parameters too. The engine's
-        # hooks come in pairs, the first of which gathers, and the root's pair is the last.
-        for handle in zero.parameter_offload.forward_hooks[:-2:2]:
+        # A module's own pre-hooks, such as weight_norm's, need its parameters in both passes, so
+        # the engine's pre-hooks go first. Its hooks come in pairs, and the root's pair is the last.
+        offload = zero.parameter_offload
+        for handle in (*offload.backward_hooks[1:-2:2], *offload.forward_hooks[:-2:2]):
             handle.hooks_dict_ref().move_to_end(handle.id, last=False)
         if self._uneven is not None:
             self._uneven.follow(self.engine)
         return shards
 
     def copies(self) -> list[tuple[Tensor, list[Tensor]]]:
-        """Those of the small parameters, which stay gathered."""
+        """Only the small parameters stay gathered between passes, and so have copies."""
         pairs = []
         for name in self._small:
             parameter: Any = self.parameters[name]
@@ -220,7 +221,7 @@ class PartitionedParameters(EngineLayout, GatheringLayout):
 
     @contextmanager
     def _small_parameters_kept(self) -> Iterator[None]:
-        """A pass would let go of them, and of any edit, unless some module is still using them."""
+        """Mark them as in use, or a pass would release them and lose any edit."""
         small = self.engine.optimizer.persistent_parameters
         for parameter in small:
             parameter.ds_active_sub_modules.add(_NO_MODULE)

@@ -103,7 +103,12 @@ class FullyShardedDataParallel(ShardingPack):
 
     @wrap("backward", fillers=True)
     def check_loss(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        with self._layout.differentiating(event.loss):
+        with self._layout.differentiating(event.loss), self._layout.plain_parameters():
+            proceed()
+
+    @wrap("optimizer_step", fillers=True, queued=True)
+    def step_shards(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        with self._layout.plain_parameters():
             proceed()
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
 from torch import nn
+from torch.compiler import disable
 
 from evtrain import ConfigError, Trainer
 from evtrain.concerns import Dtypes
@@ -18,11 +19,13 @@ from evtrain.sharding import (
     Objective,
     Selector,
     Shard,
+    SlicedParameter,
     find_blocks,
     place,
     round_again_in_backward,
     take_over,
 )
+from evtrain_plugins.fairscale.partitioned import copy_gradient
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
 
@@ -49,6 +52,7 @@ class FullyShardedLayout(GatheringLayout):
             round_again_in_backward(self.model)
         self._units: list[Any] = []
         self._gathered = False
+        self._hooked: set[torch.Tensor] = set()
         self._sums: dict[str, torch.Tensor] = {}
         for unit in place(trainer, blocks, broadcast=True):
             self._units.append(self._wrap(Objective(unit) if unit is self.model else unit))
@@ -57,9 +61,9 @@ class FullyShardedLayout(GatheringLayout):
                     parent, _, child = name.rpartition(".")
                     setattr(self._modules[parent], child, self._units[-1])
         self.root = self._units[-1]
-        for unit, gathered in zip(self._units[:-1], self._gathered_units, strict=False):
+        for unit, gathered in zip(self._units[:-1], self.gathered_units, strict=False):
             gather = partial(self._gather, gathered.slots, unit)
-            self.take_turns(unit, gather, partial(_release, unit))
+            self.take_turns(unit, gather, partial(self._release, gathered.slots, unit))
         self.track()
         self.bind(self.reshard())
 
@@ -87,17 +91,57 @@ class FullyShardedLayout(GatheringLayout):
         unit._cast_buffers = lambda: None  # their dtypes are not its business
         # It would insist that every backward pass reach some parameter of every unit.
         unit.assert_state = lambda state: None
-        unit.register_forward_pre_hook(partial(self._adopt_assigned_shards, names))
+        unit._rebuild_full_params = partial(self._rebuild, names, unit._rebuild_full_params)
+        unit.register_forward_pre_hook(disable(lambda *_: self._adopt_assigned_shards(names, unit)))
+        unit.register_forward_hook(disable(lambda *_: self._mark_slices(names)))
         return unit
 
     def _gather(self, names: Iterable[str], unit: Any) -> None:
         self._adopt_assigned_shards(names, unit)
         unit._rebuild_full_params()
 
-    def _adopt_assigned_shards(self, names: Iterable[str], unit: Any, inputs: Any = None) -> None:
+    def _release(self, names: Iterable[str], unit: Any) -> None:
+        unit._free_full_params()
+        unit._use_fp32_param_shard()
+        self._mark_slices(names)
+
+    @disable  # type: ignore[untyped-decorator]
+    def _rebuild(self, names: Iterable[str], rebuild: Any, *args: Any, **kwargs: Any) -> Any:
+        self._unmark_slices(names)
+        return rebuild(*args, **kwargs)
+
+    def _adopt_assigned_shards(self, names: Iterable[str], unit: Any) -> None:
         """During a pass, what is assigned to a parameter that is not gathered is its shard."""
         if not unit.has_full_params or self.world.size == 1:
             self.adopt_assignments(names)
+
+    def _mark_slices(self, names: Iterable[str]) -> None:
+        for name in names:
+            parameter: Any = self.parameters[name]
+            if type(parameter) is nn.Parameter and parameter.numel() != self._shapes[name].numel():
+                parameter.__class__ = SlicedParameter
+
+    def _unmark_slices(self, names: Iterable[str]) -> None:
+        for parameter in (self.parameters[name] for name in names):
+            if type(parameter) is SlicedParameter:
+                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+
+    @contextmanager
+    def plain_parameters(self) -> Iterator[None]:
+        """For the code that knows the parameters to be shards, and so may compute with them."""
+        self._unmark_slices(self.names)
+        try:
+            yield
+        finally:
+            self._mark_slices(self.names)
+
+    def bind(self, shards: dict[str, Shard]) -> None:
+        with self.plain_parameters():
+            super().bind(shards)
+        for parameter in (self.parameters[name] for name in self.names):
+            if parameter.requires_grad and parameter not in self._hooked:
+                self._hooked.add(parameter)
+                parameter.register_post_accumulate_grad_hook(copy_gradient)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((_WRAPPERS.sub("", name), p) for name, p in super().named_parameters())
@@ -114,13 +158,15 @@ class FullyShardedLayout(GatheringLayout):
         try:
             for parent, name, child in places:
                 parent._modules[name] = child.module.module  # inside a second wrapper
-            yield
+            with super().unwrapped():
+                yield
         finally:
             for parent, name, child in places:
                 parent._modules[name] = child
 
     def reshard(self) -> dict[str, Shard]:
         shards = {}
+        self._unmark_slices(self.names)
         for name in self.names:
             parameter, shape = self.parameters[name], self._shapes[name]
             start = min(self.world.rank * parameter.numel(), shape.numel())
@@ -143,7 +189,7 @@ class FullyShardedLayout(GatheringLayout):
             self._set_gradients_aside()
         try:
             output = self.root(partial(self.in_turns, fn, batch))
-            for unit, gathered in zip(self._units, self._gathered_units, strict=True):
+            for unit, gathered in zip(self._units, self.gathered_units, strict=True):
                 self._adopt_assigned_shards(gathered.slots, unit)
             self.root._wait_for_previous_optim_step()  # its gathering stream waits for the shards
             return output
@@ -166,7 +212,7 @@ class FullyShardedLayout(GatheringLayout):
             super().adopt_edits()
 
     def _set_gradients_aside(self) -> None:
-        """Its own accumulation fails on a parameter that a later micro-batch does not use."""
+        """Add them up here: fairscale fails on a parameter that a later micro-batch leaves out."""
         for name, shard in self._shards.items():
             if shard.held is not None and (gradient := shard.held.grad) is not None:
                 earlier, shard.held.grad = self._sums.get(name), None
@@ -196,11 +242,6 @@ class FullyShardedLayout(GatheringLayout):
     def publish(self) -> None:
         """Whole parameters are reused while they exist, and so would go stale."""
         gathered, self._gathered = self._gathered, False
-        for unit in self._units:
+        for unit, members in zip(self._units, self.gathered_units, strict=True):
             if gathered and all(hasattr(parameter, "_fp32_shard") for parameter in unit.params):
-                _release(unit)
-
-
-def _release(unit: Any) -> None:
-    unit._free_full_params()
-    unit._use_fp32_param_shard()
+                self._release(members.slots, unit)

@@ -11,6 +11,12 @@ from evtrain import Layout, Trainer
 from evtrain.sharding import Idle, Shard, ShardedLayout, place, take_over
 
 
+def copy_gradient(parameter: Tensor) -> None:
+    """Autograd may give two parameters views of one gradient, and fairscale scales it in place."""
+    if parameter.grad is not None:
+        parameter.grad = parameter.grad.clone()
+
+
 class _EvenOffsets(OSS):  # type: ignore[misc]
     """Its parameters lie end to end, and view_as_complex needs an even offset."""
 
@@ -145,11 +151,15 @@ class ShardedDDPLayout(_Partitioned):
     def _arm(self) -> None:
         self._waiting = list(self._names)
         self._arrived: set[Tensor] = set()
+        self._copied: set[Tensor] = set()
         self.module._work_handles.clear()
         self.module._clear_counters()
         self.module._bucket_flush_callback_set = True  # the waiting is done in `finish_gradients`
 
     def _arrive(self, parameter: Tensor) -> None:
+        if parameter not in self._copied:
+            self._copied.add(parameter)
+            copy_gradient(parameter)
         if self.reducing:
             self.stray_gradient |= parameter in self._arrived
             self._arrived.add(parameter)

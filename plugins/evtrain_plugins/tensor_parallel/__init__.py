@@ -61,12 +61,12 @@ class TensorParallel(Pack):
 
     @wrap("parallelize")
     def choose_layers(self, event: PrepareEvent, proceed: Callable[[], Any]) -> None:
-        """Again, since layers may have been converted. Each is divided once it has its weights."""
+        """Read the plan again, since layers may have been converted after `setup`."""
         self.setup(event.trainer)
         torch_internals.allow_recomputing_draws_beside_dtensors()
         lines = [f"{name} {type(style).__name__}" for name, style, _ in self._entries.values()]
         event.trainer.world.require_equal("tensor-parallel plans", lines)
-        # transformers writes its models for their own plans.
+        # The models of transformers are written for their own plans, and need no check.
         entries = {
             layer: entry
             for layer, entry in self._entries.items()

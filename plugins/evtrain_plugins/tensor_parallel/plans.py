@@ -35,7 +35,10 @@ class Entry(NamedTuple):
 
 
 def resolve(model: nn.Module, plan: Plan | None, size: int) -> dict[nn.Module, Entry]:
-    """A model's own plan may name layers that this variant of it lacks, and a user's may not."""
+    """The layers to divide, by the given plan or else by the model's own.
+
+    A model's own plan may name layers that this variant of it lacks. In a user's, that is an error.
+    """
     entries: dict[nn.Module, Entry] = {}
     plans = list(_own_plans(model, "")) if plan is None else [("", model, plan)]
     for prefix, root, patterns in plans:
@@ -74,7 +77,7 @@ def enclosing_modules(model: nn.Module, entries: Mapping[nn.Module, Entry]) -> d
 
 
 def _own_plans(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, Plan]]:
-    """Asked of the class, since a wrapper such as peft's passes attributes on."""
+    """The outermost modules with a `tp_plan`, but not wrappers that only pass it on."""
     if (hasattr(type(module), "tp_plan") or "tp_plan" in vars(module)) and module.tp_plan:
         plan: Any = module.tp_plan
         yield own_name(prefix), module, plan
@@ -86,7 +89,7 @@ def _own_plans(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module,
 def _matches(
     root: nn.Module, plan: Plan, strict: bool
 ) -> Iterator[tuple[str, nn.Module, nn.Module, str | ParallelStyle]]:
-    """As in torch's plans, a `*` stands for one part of a name."""
+    """Each match's name, layer, parent and style. A `*` stands for one part of a name."""
     modules = {own_name(f"{name}.")[:-1]: module for name, module in root.named_modules()}
     names = [*filter(None, modules), *(own_name(name) for name, _ in root.named_parameters())]
     by_depth = defaultdict(list)

@@ -1,7 +1,6 @@
-"""Fully sharded data parallelism, on torch's `fully_shard`."""
+"""The adapter to torch's `fully_shard`."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -12,32 +11,27 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
-    MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor import Shard as Rows
 
-from evtrain import ConfigError, Layout, Trainer, replace, wrap
-from evtrain.concerns import Dtypes, Sharding
-from evtrain.errors import require_count
-from evtrain.events import BackwardEvent, PrepareEvent
+from evtrain import ConfigError, Trainer
+from evtrain.concerns import Dtypes
 from evtrain.sharding import (
     MODEL_DIMENSION,
     Copies,
     DataWatch,
     GatheringLayout,
-    Narrowing,
     Objective,
     Selector,
     Shard,
-    ShardingPack,
     find_blocks,
-    on_meta,
     place,
     require_runnable,
     require_runnable_divided,
+    round_again_in_backward,
     shard_of,
     take_over,
 )
@@ -46,12 +40,10 @@ from evtrain.torch_internals import (
     forget_forward_order,
     has_gradient_hooks,
     local,
-    set_gathering_policies,
 )
+from evtrain_plugins.fsdp.mixed import NarrowGathers
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# An older torch reduces a unit's gradients only if they all have one dtype.
-_MIXES_GRADIENTS = hasattr(MixedPrecisionPolicy, "param_dtype_override_fn")
 _REMEDY = "choose other units with FSDP(blocks=...), or use DDP()."
 # By the words in torch's error.
 _FAULTS = {
@@ -62,57 +54,12 @@ _FAULTS = {
 }
 
 
-class FSDP(ShardingPack):
-    """Each rank holds a slice of every parameter, gradient and optimizer state.
-
-    Args:
-        blocks: Classes, or a test of a module, for the units that are gathered one at a time.
-            By default the model's repeated blocks.
-        shard_size: Shard within groups of this many ranks, such as one machine's, and replicate
-            across the groups.
-        reshard_after_forward: False keeps each block whole until its backward pass.
-        offload: Keep shards and optimizer state in CPU memory.
-        gather_float32: Under mixed precision, gather even the weights that autocast rounds in
-            float32. That takes more memory and traffic.
-    """
-
-    def __init__(
-        self,
-        blocks: Selector = None,
-        *,
-        shard_size: int | None = None,
-        reshard_after_forward: bool = True,
-        offload: bool = False,
-        gather_float32: bool = False,
-    ) -> None:
-        if shard_size is not None:
-            require_count("FSDP's shard_size", shard_size)
-        self.blocks, self.shard_size, self.gather_float32 = blocks, shard_size, gather_float32
-        self.reshard_after_forward, self.offload = reshard_after_forward, offload
-
-    def declarations(self) -> list[object]:
-        return [Sharding("FSDP")]
-
-    def init_context(self) -> AbstractContextManager[None]:
-        """Modules built inside take no memory until they are initialised, block by block."""
-        return on_meta()
-
-    def setup(self, trainer: Trainer) -> None:
-        if trainer.mesh.data_size % (self.shard_size or 1):
-            raise ConfigError(
-                f"FSDP's shard_size={self.shard_size} does not divide the {trainer.mesh.data_size} "
-                "ranks that hold different batches into equal groups. Choose one that does."
-            )
-
-    @replace("prepare")
-    def shard(self, event: PrepareEvent) -> Layout:
-        self._layout = FSDPLayout(event.trainer, self)
-        return self._layout
-
-    @wrap("backward", fillers=True)
-    def finish_backward(self, event: BackwardEvent, proceed: Callable[[], Any]) -> None:
-        with self._layout.differentiating(event.loss):
-            self._layout.backward(proceed)
+def _mesh_for(trainer: Trainer, shard_size: int) -> DeviceMesh:
+    trainer.world.ensure_process_group()
+    sizes = {"replicate": trainer.mesh.data_size // shard_size, "shard": shard_size}
+    if trainer.mesh.model_size > 1:
+        sizes[MODEL_DIMENSION] = trainer.mesh.model_size
+    return _device_mesh(dist.group.WORLD, trainer.device.type, **sizes)
 
 
 @cache
@@ -135,78 +82,88 @@ class FSDPLayout(GatheringLayout):
 
     lockstep = "FSDP"
 
-    def __init__(self, trainer: Trainer, settings: FSDP) -> None:
-        blocks = find_blocks(trainer.model, settings.blocks, untied=True)
+    def __init__(
+        self,
+        trainer: Trainer,
+        selector: Selector,
+        *,
+        shard_size: int | None,
+        reshard_after_forward: bool,
+        offload: bool,
+        gather_float32: bool,
+    ) -> None:
+        blocks = find_blocks(trainer.model, selector, untied=True)
         _refuse_tensor_hooks(trainer.model)
-        self._shard_size = settings.shard_size or trainer.mesh.data_size
-        replicas = trainer.mesh.data_size // self._shard_size
-        trainer.world.ensure_process_group()
-        sizes = {"replicate": replicas, "shard": self._shard_size}
-        if is_divided := trainer.mesh.model_size > 1:
-            sizes[MODEL_DIMENSION] = trainer.mesh.model_size
-        mesh = _device_mesh(dist.group.WORLD, trainer.device.type, **sizes)
-        devices = mesh[MODEL_DIMENSION] if is_divided else None
+        self._shard_size = shard_size or trainer.mesh.data_size
+        mesh = _mesh_for(trainer, self._shard_size)
+        devices = mesh[MODEL_DIMENSION] if trainer.mesh.model_size > 1 else None
         sharded = partial(distribute_tensor, device_mesh=mesh["shard"], placements=[Rows(0)])
         require_runnable(trainer, "FSDP", sharded)
-        if is_divided:
+        if devices is not None:
             require_runnable_divided(trainer, devices)
         take_over(trainer, "FSDP", divided=True)
         super().__init__(trainer)
         self._copies = Copies(self.mesh, self.device)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
-        # torch averages the replicas during each backward pass. Its way of putting that off loses
-        # or mixes up gradients when a window's micro-batches use different parameters.
-        each_pass = replicas > 1 and trainer.accumulate == 1
-        self._replicas = mesh.get_group("replicate") if replicas > 1 and not each_pass else None
-        self._narrow_dtype = (trainer.declared(Dtypes) or Dtypes()).autocast
-        self._narrowable: set[str] = set()
-        if self._narrow_dtype and not settings.gather_float32:
-            self._narrowable = Narrowing(self.model, self.parameters, self.turns.news.add).names
-        self._narrowed: set[str] = set()
-        options: dict[str, Any] = {
-            "mesh": mesh["replicate", "shard"] if each_pass else mesh["shard"],
-            "offload_policy": offload if settings.offload else OffloadPolicy(),
-        }
-        self.root = Objective(self.model)
-        for unit in place(trainer, blocks, broadcast=True, devices=devices):
-            self.parameters.update(self.named_parameters() if is_divided else ())
-            for parameter in unit.parameters():
-                if not parameter.ndim:  # fully_shard needs a row to split
-                    parameter.data = parameter.data.reshape(1)
-                elif not parameter.is_contiguous():
-                    parameter.data = parameter.data.contiguous()
-                if not parameter.numel():  # it has nothing to learn, and reducing it would fail
-                    parameter.requires_grad_(False)
-            slots = self.keep_forward_edits(self.root if unit is self.model else unit).slots
-            trained = [name for name in slots if self.parameters[name].requires_grad]
-            self.require_dtype("FSDP", trained, _FLOATS)
-            if unit is self.model:
-                fully_shard(self.root, **options)
-            else:
-                fully_shard(unit, reshard_after_forward=settings.reshard_after_forward, **options)
-            for name in slots:
-                # torch has replaced it, but the optimizer and the user's own lists still hold it.
-                whole = local(self.parameters[name])
-                whole.data = whole.new_empty(0)
-        self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         self._awaiting_backward = False
         # During a backward pass: the gathered parameters of the blocks that it has called again.
         self._recomputed: set[Tensor] | None = None
-        for block in blocks:
-            block.register_forward_pre_hook(self._note_recomputation)
-            sharded_block: Any = block
-            release = sharded_block.reshard if settings.reshard_after_forward else lambda: None
-            self.take_turns(block, sharded_block.unshard, release)
-        for gathered in self._gathered_units if self._narrowable and not _MIXES_GRADIENTS else ():
-            widen = torch.compiler.disable(partial(self._widen_gradients, gathered.slots))
-            gathered.module.register_forward_pre_hook(widen)
-        for gathered in self._gathered_units[:-1]:
-            gathered.catch_direct_calls()
-        self.turns.on_rejoin = self._rejoin
+        autocast = (trainer.declared(Dtypes) or Dtypes()).autocast
+        if autocast and gather_float32:
+            round_again_in_backward(self.model)
+        self._narrowing = None
+        if autocast and not gather_float32:
+            self._narrowing = NarrowGathers(self, autocast)
+
+        # torch averages the replicas during each backward pass. Its way of putting that off loses
+        # or mixes up gradients when a window's micro-batches use different parameters.
+        is_replicated = mesh["replicate"].size() > 1
+        each_pass = is_replicated and trainer.accumulate == 1
+        self._replicas = mesh.get_group("replicate") if is_replicated and not each_pass else None
+        on_cpu = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
+        options: dict[str, Any] = {
+            "mesh": mesh["replicate", "shard"] if each_pass else mesh["shard"],
+            "offload_policy": on_cpu if offload else OffloadPolicy(),
+        }
+        self.root = Objective(self.model)
+        for unit in place(trainer, blocks, broadcast=True, devices=devices):
+            self.parameters.update(self.named_parameters() if devices is not None else ())
+            if unit is self.model:
+                self._shard(self.root, **options)
+            else:
+                self._shard(unit, reshard_after_forward=reshard_after_forward, **options)
+        self._units = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+        self._add_hooks(blocks, reshard_after_forward)
         self.track()
         self.bind(self.reshard())
         self._weights_watch, self._gradients_watch = DataWatch(self.parameters), DataWatch({})
+
+    def _shard(self, unit: nn.Module, **options: Any) -> None:
+        for parameter in unit.parameters():
+            if not parameter.ndim:  # fully_shard needs a row to split
+                parameter.data = parameter.data.reshape(1)
+            elif not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+            if not parameter.numel():  # it has nothing to learn, and reducing it would fail
+                parameter.requires_grad_(False)
+        names = self.keep_forward_edits(unit).slots
+        trained = [name for name in names if self.parameters[name].requires_grad]
+        self.require_dtype("FSDP", trained, _FLOATS)
+        fully_shard(unit, **options)
+        for name in names:
+            # torch has replaced it, but the optimizer and the user's own lists still hold it.
+            whole = local(self.parameters[name])
+            whole.data = whole.new_empty(0)
+
+    def _add_hooks(self, blocks: list[Any], reshards: bool) -> None:
+        for block in blocks:
+            block.register_forward_pre_hook(self._note_recomputation)
+            self.take_turns(block, block.unshard, block.reshard if reshards else lambda: None)
+        if self._narrowing is not None:
+            self._narrowing.add_hooks()
+        for gathered in self.gathered_units[:-1]:  # the last is the root
+            gathered.catch_direct_calls()
+        self.turns.on_rejoin = self._rejoin
 
     def reshard(self) -> dict[str, Shard]:
         shards = {}
@@ -222,36 +179,12 @@ class FSDPLayout(GatheringLayout):
 
     def refresh(self) -> None:
         super().refresh()
-        self._narrow(self._narrowed)  # a thawed unit needs its dtype of reduction
-
-    def _narrow(self, names: set[str]) -> None:
-        """From now on, gather these parameters in 16 bits, and all others as they are."""
-        if not self._narrowable:
-            return
-        self.publish()
-        self._narrowed = names
-        narrowed = {id(self.parameters[name]) for name in names}
-
-        def policy_of(shard: Tensor) -> MixedPrecisionPolicy:
-            dtype = self._narrow_dtype if id(shard) in narrowed else None
-            return MixedPrecisionPolicy(dtype, torch.promote_types(shard.dtype, torch.float32))
-
-        for unit in self._gathered_units:
-            set_gathering_policies(unit.module, policy_of)
-            unit.forget()
-
-    def _widen_gradients(self, slots: Mapping[str, tuple[nn.Module, str]], *_: Any) -> None:
-        trained = [whole for slot in slots.values() if (whole := getattr(*slot)).requires_grad]
-        if len({whole.dtype for whole in trained}) > 1:
-            for whole in trained:
-                whole.grad_dtype = torch.float32
+        if self._narrowing is not None:
+            self._narrowing.apply()  # a thawed unit needs its dtype of reduction
 
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        if self._narrowable and not self._awaiting_backward:
-            # Autocast is off in a `generate` between the trainer's calls.
-            is_on = torch.is_autocast_enabled(self.device.type)
-            if (names := self._narrowable - self.turns.told if is_on else set()) != self._narrowed:
-                self._narrow(names)
+        if self._narrowing is not None and not self._awaiting_backward:
+            fn = self._narrowing.before_pass(fn)
         self._awaiting_backward |= torch.is_grad_enabled()
         # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
         self._keep_whole([self.root], True)
@@ -261,7 +194,7 @@ class FSDPLayout(GatheringLayout):
             for words, fault in _FAULTS.items():
                 if words in str(error):
                     raise ConfigError(f"{self.layer_of(error)[0]} {fault}") from error
-            if self._narrowed and "type" in str(error):
+            if self._narrowing is not None and "type" in str(error):
                 error.add_note(
                     "evtrain: FSDP gathers linear and convolution layers' weights in 16 bits. To "
                     "use one in float32 outside its layer, pass FSDP(gather_float32=True)."
@@ -281,13 +214,13 @@ class FSDPLayout(GatheringLayout):
 
     def backward(self, run: Callable[[], Any]) -> None:
         """Under reentrant checkpointing, torch leaves a block's second call unreduced."""
-        for unit in self._gathered_units:
+        for unit in self.gathered_units:
             if unit.is_in_model():  # so handlers could change it since the forward pass
                 unit.write_back()
         self._finish_writing()
         recomputed: set[Tensor] = set()
         self._recomputed = recomputed
-        needed: list[Any] = [unit.module for unit in self._gathered_units if unit.in_new_graph]
+        needed: list[Any] = [unit.module for unit in self.gathered_units if unit.in_new_graph]
         for module in needed:
             module.unshard()
         self._keep_whole(needed, True)
@@ -296,7 +229,7 @@ class FSDPLayout(GatheringLayout):
         finally:
             self._recomputed = None
             self._keep_whole(needed, False)
-            for unit in self._gathered_units:
+            for unit in self.gathered_units:
                 unit.in_new_graph = False
         if needed or any(parameter.grad is not None for parameter in recomputed):
             # Any backward pass through the root ends by reducing what is left in every block.
@@ -333,13 +266,13 @@ class FSDPLayout(GatheringLayout):
         super().finish_gradients()
         if self._replicas is not None:
             self._average_replicas(self._replicas)
-        self._copies.level(self.parameters)
+        self._copies.equalize(self.parameters)
         gradients = {f"{name}.grad": p.grad for name, p in self.parameters.items()}
         self._gradients_watch = DataWatch({k: g for k, g in gradients.items() if g is not None})
 
     def _average_replicas(self, group: dist.ProcessGroup) -> None:
         """One unit at a time, so that the copy stays small."""
-        for unit in self._gathered_units:
+        for unit in self.gathered_units:
             gradients = (self.parameters[name].grad for name in unit.slots)
             pieces = [local(each).detach().view(-1) for each in gradients if each is not None]
             if sum(sizes := [len(piece) for piece in pieces]):
