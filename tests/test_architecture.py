@@ -36,7 +36,7 @@ def test_the_bus_is_free_of_torch():
 def test_the_core_names_no_backend_and_imports_no_pack():
     for path in sources("evtrain"):
         # All of torch's private names live in one module, those of its FSDP too.
-        names = "deepspeed|fairscale" + ("" if path.stem == "torch_internals" else "|fsdp")
+        names = "deepspeed|fairscale" + ("" if path.parent.name == "torch_internals" else "|fsdp")
         assert not re.search(names, path.read_text(), re.IGNORECASE), path
         assert not any(name.startswith("evtrain_plugins") for name in imports(path)), path
 

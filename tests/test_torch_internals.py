@@ -23,7 +23,7 @@ def test_no_other_module_uses_a_private_name():
     found = []
     for path in paths:
         # The adapters use their own libraries' private parts, whose versions are pinned.
-        if path.stem == "torch_internals" or path.parent.name in ("deepspeed", "fairscale"):
+        if path.parent.name in ("torch_internals", "deepspeed", "fairscale"):
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             names = []
@@ -71,7 +71,7 @@ def test_without_the_names_that_buy_speed_it_is_still_the_plain_loop():
 def test_the_quick_names_are_all_there():
     assert torch_internals.foreach_norm is torch._foreach_norm
     assert torch_internals.fused_adamw_ is torch._fused_adamw_
-    assert torch_internals._run_backward is not None
+    assert torch_internals.shortcuts._run_backward is not None
     assert torch_internals.profiler_enabled() is False
 
 

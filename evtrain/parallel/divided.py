@@ -43,7 +43,7 @@ def shard_of(
 ) -> Shard:
     """This rank's shard of a parameter that tensor parallelism may have divided.
 
-    If FSDP splits the rows of that part `among` several ranks, this rank is at `position` of them.
+    If the rows of that part are sharded `among` several ranks, this rank is at `position` of them.
     """
     shape, along = tuple(parameter.shape) or (1,), _divided_along(parameter)
     offsets, sizes = [0] * len(shape), list(shape)
