@@ -30,7 +30,12 @@ def fill(twin: nn.Module, weights: Weights, only: Container[Lazy] | None = None)
     """Put the values of `weights`, or `only` some of them, in the twin's parameters and buffers."""
     sources: dict[Tensor, Lazy] = {}
     for key, tensor in (dict(twin.named_parameters()) | twin.state_dict(keep_vars=True)).items():
-        if key in weights and sources.setdefault(tensor, weights[key]) is not weights[key]:
+        if key not in weights:
+            continue
+        if (
+            sources.setdefault(tensor, weights[key]) is not weights[key]
+            and type(tensor) is nn.Parameter
+        ):
             raise CheckpointError(
                 f"{key} is tied to a weight that has another adapter or none, and the model's "
                 "files cannot hold both. Export without merge."

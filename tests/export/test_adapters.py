@@ -52,7 +52,7 @@ MERGING = {
     "tokens": ("llama", lora("llama", trainable_token_indices=[4, 5, 6])),
     "ia3": ("llama", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])),
     "lokr": ("llama", peft.LoKrConfig(target_modules=["v_proj"])),
-    "oft": ("llama", peft.OFTConfig(oft_block_size=4, target_modules=["v_proj"])),
+    "randlora": ("llama", peft.RandLoraConfig(r=2, target_modules=["v_proj"])),
     "norms": ("llama", peft.LNTuningConfig(target_modules=["norm"])),
 }
 PROMPTS = {
@@ -146,6 +146,17 @@ def test_an_adapter_that_from_pretrained_has_loaded_in_place_merges(family, tmp_
     trainer = quiet(model := kind.from_pretrained(tmp_path / "a"))
     assert_same_logits(reloaded(kind, export_both_ways(trainer, tmp_path, True)), model)
     assert_same_logits(kind.from_pretrained(export_both_ways(trainer, tmp_path)), model)
+
+
+def test_the_command_merges_no_adapter_whose_constants_it_lacks(tmp_path, capsys):
+    kind = on_disk("llama", tmp_path / "base")
+    config = peft.OFTConfig(oft_block_size=4, target_modules=["v_proj"])
+    trainer = trained("ddp", peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), config))
+    export_both_ways(trainer, tmp_path)
+    assert main(["checkpoint", "export", str(tmp_path / "saved"), str(tmp_path / "a"), "--merge"])
+    assert "tensors that are not stored" in capsys.readouterr().err
+    trainer.export(tmp_path / "a", merge=True)
+    assert_same_logits(reloaded(kind, tmp_path / "a"), trainer.model)
 
 
 def test_mixed_adapters_can_only_be_merged(tmp_path):

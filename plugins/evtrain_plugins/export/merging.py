@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from evtrain import CheckpointError
-from evtrain.toolkit import Lazy, Weights, computed_together, make_twin
+from evtrain.toolkit import BY_TRAINER, Lazy, Weights, computed_together, fill, make_twin
 from evtrain_plugins.export.adapters import sources
 from evtrain_plugins.export.models import forget_adapters
 
@@ -22,23 +22,19 @@ from evtrain_plugins.export.models import forget_adapters
 def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
     """The twin without its adapters, and the weights with them merged in."""
     for module in twin.modules():
-        for config in getattr(module, "peft_config", {}).values():
-            if getattr(config, "layer_replication", None):
-                raise CheckpointError(
-                    "No config describes replicated layers. Export without merge."
-                )
+        configs = getattr(module, "peft_config", {}).values()
+        if any(getattr(config, "layer_replication", None) for config in configs):
+            raise CheckpointError("No config describes replicated layers. Export without merge.")
+    # A twin that was built from a checkpoint's configs has no values in its buffers.
+    parameters = {v for t, v in sources(twin, weights).items() if type(t) is nn.Parameter}
+    fill(twin, weights, only=set(weights.values()) - parameters)
     lazies = sources(twin, weights)
     merged: dict[nn.Module, Weights] = {}
-    tied: dict[Lazy, Lazy] = {}  # for each merged weight, the one that it was
+    originals: dict[Lazy, Lazy] = {}  # for each merged weight, the one that it was
     for layer in dict.fromkeys(_adapted_layers(twin)):
-        originals = {}
-        kept = make_twin(layer, lambda p: p.detach())
-        for ours, theirs in zip(kept.parameters(), layer.parameters(), strict=True):
-            originals[ours] = lazies[theirs]
-        own = _unloaded(make_twin(kept, lambda p: originals[p].meta()), False)  # noqa: B023
         base = layer.get_base_layer()
-        merged[base] = computed_together(own, partial(_merged, kept, originals))
-        tied |= {merged[base][k]: lazies[p] for k, p in base.named_parameters(recurse=False)}
+        merged[base] = own = _merged_weights(layer, lazies)
+        originals |= {own[key]: lazies[p] for key, p in base.named_parameters(recurse=False)}
     for module in twin.modules():
         if isinstance(module, BaseTunerLayer):  # they have no values to merge
             vars(module)["merge"] = lambda *args, **kwargs: None
@@ -51,7 +47,7 @@ def merge(twin: Any, weights: Weights) -> tuple[Any, Weights]:
     }
     state = model.state_dict(keep_vars=True)
     result = {k: adapted.get(k) or lazies[v] for k, v in state.items() if isinstance(v, Tensor)}
-    _keep_equal_weights_tied(result, tied)
+    _keep_equal_weights_tied(result, originals)
     if isinstance(model, PreTrainedModel):
         _untie(model, result)
     return model, result
@@ -78,6 +74,30 @@ def _adapted_layers(module: nn.Module) -> Iterator[Any]:
     """The outermost, which merge those inside them."""
     for child in module.children():
         yield from [child] if isinstance(child, BaseTunerLayer) else _adapted_layers(child)
+
+
+def _merged_weights(layer: Any, lazies: dict[Tensor, Lazy]) -> Weights:
+    """The weights that take an adapted layer's place. They are computed when they are read."""
+    _require_constants(layer)
+    kept = make_twin(layer, Tensor.detach)  # the layer itself is about to lose its adapters
+    pairs = zip(kept.parameters(), layer.parameters(), strict=True)
+    own: dict[Tensor, Lazy] = {ours: lazies[theirs] for ours, theirs in pairs}
+    outlines = _unloaded(make_twin(kept, lambda p: own[p].meta()), merge=False)
+    return computed_together(outlines, partial(_merged, kept, own))
+
+
+def _require_constants(layer: nn.Module) -> None:
+    """Some methods keep tensors that no checkpoint holds. Indexing by a meta one gives no error."""
+    # The original rows of trainable tokens serve only to undo a merge.
+    held = [each for name, each in layer.named_buffers() if "trainable_tokens_original" not in name]
+    torchs_own = vars(nn.Module()).keys()
+    for module in layer.modules():
+        for value in (vars(module)[name] for name in vars(module).keys() - torchs_own):
+            held += value.values() if type(value) is dict else [value]
+    if any(type(each) is Tensor and each.is_meta for each in held):
+        raise CheckpointError(
+            f"Merging this adapter needs tensors that are not stored. {BY_TRAINER}"
+        )
 
 
 def _merged(layer: Any, lazies: dict[Tensor, Lazy]) -> dict[str, Tensor]:
