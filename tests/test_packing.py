@@ -55,6 +55,13 @@ def test_a_model_that_mixes_packed_samples_is_refused(name):
     assert trainer.state.updates == 2
 
 
+def test_a_head_without_an_output_for_each_token_does_not_hide_the_mixing():
+    config = tf.MegatronBertConfig(**HEADS, intermediate_size=16)
+    trainer = under("ddp", tf.MegatronBertForSequenceClassification(config), loss, sgd)
+    with pytest.raises(ConfigError, match="this MegatronBertModel lets"):
+        trainer.train_step([pack(ROWS) | {"labels": torch.tensor([1])}])
+
+
 @pytest.mark.parametrize(
     ("world_size", "backend", "compiled"),
     [

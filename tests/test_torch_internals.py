@@ -37,6 +37,7 @@ def test_no_other_module_uses_a_private_name():
             if (path.parent.name, path.stem) == ("export", "models"):  # transformers' own saving
                 private -= {"_weight_conversions", "_keys_to_ignore_on_save"}
                 private -= {"_original_source_patterns", "_original_target_patterns"}
+                private -= {"_hf_peft_config_loaded"}
             if (path.parent.name, path.stem) == ("pretrained", "library"):  # and its loading
                 private -= {"_weight_conversions", "_get_resolved_checkpoint_files"}
                 private -= {"_get_dtype_plan", "_adjust_missing_and_unexpected_keys"}

@@ -68,7 +68,7 @@ def _require_apart(module: nn.Module, args: Any, options: dict[str, Any]) -> Non
     if (positions := _positions(options)) is None:
         return
     # Whether or not this batch is packed, so that the ranks of a sharded model all try together.
-    if not hasattr(module, _MIXES):
+    if vars(module).get(_MIXES) is None:
         torch.compiler.disable(_try_out)(module, options)
     if getattr(module, _MIXES) and ((positions[..., 1:] == 0) & (positions.diff() < 0)).any():
         raise ConfigError(
@@ -87,8 +87,12 @@ def _try_out(module: nn.Module, options: dict[str, Any]) -> None:
     modes = {each: each.training for each in module.modules()}
     for each in modes:
         each.training = False
-        if has_pre_hook(each, _require_apart):  # this trial speaks for the modules inside
-            setattr(each, _MIXES, False)
+    # The models inside must let the trial's samples pass. Each gets a trial of its own later.
+    outcomes = {
+        each: vars(each).get(_MIXES) for each in modes if has_pre_hook(each, _require_apart)
+    }
+    for each in outcomes:
+        vars(each)[_MIXES] = False
     try:
         with torch.no_grad():
             packed, joined = (
@@ -98,6 +102,8 @@ def _try_out(module: nn.Module, options: dict[str, Any]) -> None:
     finally:
         for each, training in modes.items():
             each.training = training
+        for each, outcome in outcomes.items():
+            vars(each)[_MIXES] = outcome
     # An expert that gets another number of tokens may round its outputs differently.
     has_experts = any("expert" in name for name, _ in module.named_modules())
     setattr(module, _MIXES, packed > (0.03 * joined if has_experts else 0))
