@@ -5,13 +5,10 @@ import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from evtrain.checkpoint.tensors import bytes_of
 
 
 class _Kind(NamedTuple):
@@ -20,13 +17,10 @@ class _Kind(NamedTuple):
     device: torch.device
 
     def allocate(self) -> Tensor:
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):  # or a new thread would open GPU 0
-                return torch.empty(self.numel, dtype=self.dtype, device="cpu", pin_memory=True)
-        buffer = torch.empty(self.numel, dtype=self.dtype, device="cpu")
-        # The system provides a page only when it is first written to.
-        bytes_of(buffer).numpy()[:: mmap.PAGESIZE] = 0
-        return buffer
+        if self.device.type != "cuda":
+            return torch.empty(self.numel, dtype=self.dtype, device="cpu")
+        with torch.cuda.device(self.device):  # or a new thread would open GPU 0
+            return torch.empty(self.numel, dtype=self.dtype, device="cpu", pin_memory=True)
 
 
 def _kind(tensor: Tensor) -> _Kind:
@@ -50,7 +44,10 @@ class Buffers:
             # If memory is short, the save will say so.
             with contextlib.suppress(RuntimeError):
                 for kind in kinds:
-                    self._buffers[kind].append(kind.allocate())
+                    buffer = kind.allocate()
+                    # The system provides a page only when it is first written to.
+                    buffer.view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
+                    self._buffers[kind].append(buffer)
 
         self._reserving = threading.Thread(target=allocate, name="evtrain-buffers")
         self._reserving.start()
@@ -64,15 +61,11 @@ class Buffers:
         self.wait()
         spare, self._buffers = self._buffers, defaultdict(list)
         kinds = {key: _kind(tensor) for key, tensor in tensors.items()}
-        buffers = {key: spare[kind].pop() for key, kind in kinds.items() if spare[kind]}
+        reused = {key: spare[kind].pop() for key, kind in kinds.items() if spare[kind]}
         spare.clear()
-        lacking = {key: kind for key, kind in kinds.items() if key not in buffers}
-        # Training waits meanwhile, so all cores may help to get the pages.
-        with ThreadPoolExecutor(thread_name_prefix="evtrain-buffers") as pool:
-            buffers |= zip(lacking, pool.map(_Kind.allocate, lacking.values()), strict=True)
         copies = {}
         for key, tensor in tensors.items():
-            buffer = buffers[key]
+            buffer = reused[key] if key in reused else kinds[key].allocate()
             self._buffers[kinds[key]].append(buffer)
             copies[key] = buffer.view(tensor.shape).copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -15,7 +14,11 @@ T = TypeVar("T")
 _WARNING_SECONDS = 60
 seconds = 27 * 60.0
 # The calls that were given up on and have not returned, with their folders.
-_stalled: dict[threading.Thread, PurePosixPath] = {}
+_stalled: dict[threading.Thread, str] = {}
+
+
+class StalledError(TimeoutError):
+    """The call may still be under way, so it must not be tried again."""
 
 
 def follow(timeout: timedelta) -> None:
@@ -25,32 +28,35 @@ def follow(timeout: timedelta) -> None:
 
 
 def within_limit(folder: str, call: Callable[[], T]) -> T:
-    """Run `call` in a thread, since a system call cannot be broken off, or raise TimeoutError."""
+    """Run `call` in a thread, since a system call cannot be broken off, and wait for it."""
     for thread, stalled in list(_stalled.items()):
         if not thread.is_alive():
             _stalled.pop(thread, None)
         # Tidying up would wait as long again, and a late call could undo a newer one.
-        elif stalled.is_relative_to(folder) or PurePosixPath(folder).is_relative_to(stalled):
+        elif _is_inside(stalled, folder) or _is_inside(folder, stalled):
             raise StalledError(f"the storage has still not answered a call about {stalled}")
-    result: Future[T] = Future()
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            result.set_result(call())
+            results.append(call())
         except BaseException as error:
-            result.set_exception(error)
+            errors.append(error)
 
     thread = threading.Thread(target=run, name="evtrain-storage", daemon=True)
     thread.start()
     thread.join(first := min(_WARNING_SECONDS, seconds / 3))
-    if not result.done():
+    if thread.is_alive():
         logger.warning("%s", printable(f"{folder} has not answered for {first:.0f} s."))
         thread.join(seconds - first)
-    if not result.done():
-        _stalled[thread] = PurePosixPath(folder)
+    if thread.is_alive():
+        _stalled[thread] = folder
         raise StalledError(f"the storage has not answered for {seconds:.3g} s")
-    return result.result()
+    if errors:
+        raise errors.pop()  # left in the list, it would keep its callers' tensors alive in a cycle
+    return results[0]
 
 
-class StalledError(TimeoutError):
-    """The call may still be under way, so it must not be tried again."""
+def _is_inside(path: str, folder: str) -> bool:
+    return PurePosixPath(path).is_relative_to(folder)

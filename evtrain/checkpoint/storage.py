@@ -192,7 +192,9 @@ class Folder:
         try:
             with self.writing(draft := f"{name}.draft") as file:
                 yield file
-            self._limited(self.system.mv, self.path(draft), self.path(name))
+            # fsspec's own would copy over the old file if the renaming failed.
+            rename = os.replace if self.is_local else self.system.mv
+            self._limited(rename, self.path(draft), self.path(name))
         except BaseException:
             self.remove(draft)
             raise

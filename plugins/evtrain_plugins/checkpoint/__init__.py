@@ -288,7 +288,9 @@ class Checkpoint(Pack):
         except CheckpointError as error:
             outcome = error
         except OSError as error:
-            outcome = CheckpointError(f"Cannot use {self._run}: {error}. Choose another folder.")
+            outcome = CheckpointError(
+                f"Cannot use {self._run}: {error}. Check the storage, or choose another folder."
+            )
         outcome = trainer.world.broadcast(outcome)
         if isinstance(outcome, CheckpointError):
             raise outcome

@@ -112,7 +112,7 @@ class Delivery:
             yield
             return
         with random_state_kept(self.device):
-            moved = moved_generators(torch.device("meta"), {})
+            moved = moved_generators(torch.device("meta"), {})  # leaves none of the three out
             self._failing &= time.monotonic() < self._next_try
             self._may_call = True
             self.changed.notify_all()
@@ -148,6 +148,7 @@ class Delivery:
         pause = FIRST_PAUSE_SECONDS
         while True:
             tasks, error = self._take(), None
+            began = time.monotonic()
             try:
                 self._carry_out(tasks)
             except BaseException as raised:
@@ -156,7 +157,10 @@ class Delivery:
                 self._call_began = None
                 self.changed.notify_all()
                 if error is not None and self._must_repeat(tasks[0], error):
-                    self._failing, self._next_try = True, time.monotonic() + pause
+                    now = time.monotonic()
+                    # Tries that training waits for may take a tenth of its time.
+                    rest = pause if self.background else max(pause, 10 * (now - began))
+                    self._failing, self._next_try = True, now + rest
                     pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
                     continue
                 self._failing, pause = False, FIRST_PAUSE_SECONDS
