@@ -1,10 +1,12 @@
 """A time limit on calls to storage, which may never return: NFS waits for its server for ever."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import PurePosixPath
+from queue import SimpleQueue
 from typing import TypeVar
 
 from evtrain.errors import printable
@@ -14,7 +16,11 @@ T = TypeVar("T")
 _WARNING_SECONDS = 60
 seconds = 27 * 60.0
 # The calls that were given up on and have not returned, with their folders.
-_stalled: dict[threading.Thread, str] = {}
+_stalled: dict[threading.Event, str] = {}
+_Inbox = SimpleQueue[tuple[Callable[[], None], threading.Event]]
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_stalled.clear)
 
 
 class StalledError(TimeoutError):
@@ -28,10 +34,10 @@ def follow(timeout: timedelta) -> None:
 
 
 def within_limit(folder: str, call: Callable[[], T]) -> T:
-    """Run `call` in a thread, since a system call cannot be broken off, and wait for it."""
-    for thread, stalled in list(_stalled.items()):
-        if not thread.is_alive():
-            _stalled.pop(thread, None)
+    """Run `call` in another thread, since a system call cannot be broken off, and wait for it."""
+    for done, stalled in list(_stalled.items()):
+        if done.is_set():
+            _stalled.pop(done, None)
         # Tidying up would wait as long again, and a late call could undo a newer one.
         elif _is_inside(stalled, folder) or _is_inside(folder, stalled):
             raise StalledError(f"the storage has still not answered a call about {stalled}")
@@ -44,18 +50,30 @@ def within_limit(folder: str, call: Callable[[], T]) -> T:
         except BaseException as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, name="evtrain-storage", daemon=True)
-    thread.start()
-    thread.join(first := min(_WARNING_SECONDS, seconds / 3))
-    if thread.is_alive():
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], name="evtrain-storage", daemon=True).start()
+    inbox.put((run, done := threading.Event()))
+    if not done.wait(first := min(_WARNING_SECONDS, seconds / 3)):
         logger.warning("%s", printable(f"{folder} has not answered for {first:.0f} s."))
-        thread.join(seconds - first)
-    if thread.is_alive():
-        _stalled[thread] = folder
-        raise StalledError(f"the storage has not answered for {seconds:.3g} s")
+        if not done.wait(seconds - first):
+            _stalled[done] = folder
+            raise StalledError(f"the storage has not answered for {seconds:.3g} s")
     if errors:
         raise errors.pop()  # left in the list, it would keep its callers' tensors alive in a cycle
     return results[0]
+
+
+def _serve(inbox: _Inbox) -> None:
+    """Threads are kept, since starting one takes longer than reading a small tensor."""
+    while True:
+        run, done = inbox.get()
+        run()
+        del run
+        _idle.append(inbox)
+        done.set()
 
 
 def _is_inside(path: str, folder: str) -> bool:

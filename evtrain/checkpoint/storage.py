@@ -231,7 +231,7 @@ class Folder:
 
 
 class _Buffered:
-    """Joins small writes, since each call to the storage starts a thread."""
+    """Joins small writes, since each call to the storage goes through another thread."""
 
     def __init__(self, write: Callable[[Any], object]) -> None:
         self._write, self._buffer = write, bytearray()

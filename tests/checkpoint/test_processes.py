@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 from evtrain import CheckpointError
+from evtrain.checkpoint import stalls
 from evtrain.cli import main
 from evtrain_plugins import Checkpoint
 from tests.checkpoint import job
@@ -37,6 +37,12 @@ FILE_CALLS = {
 }
 
 
+def profile_storage(function):
+    """Only new threads get a profiler, so the storage must start new ones."""
+    stalls._idle.clear()
+    threading.setprofile(function)
+
+
 def save_twice_and_die(folder, fatal_call):
     """kill -9 before that call to the file system, counted from the second save's start."""
     trainer, data = job.build([Checkpoint(folder, every=100, keep=1)])
@@ -50,9 +56,9 @@ def save_twice_and_die(folder, fatal_call):
             if calls == fatal_call.value:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    trainer.on("on_save", lambda event: (sys.setprofile(count), threading.setprofile(count)))
+    trainer.on("on_save", lambda event: profile_storage(count))
     trainer.fit(data, steps=4)
-    sys.setprofile(None), threading.setprofile(None)
+    profile_storage(None)
     fatal_call.value = calls
 
 

@@ -6,7 +6,6 @@ import itertools
 import os
 import shutil
 import signal
-import sys
 import threading
 from unittest import mock
 
@@ -22,7 +21,7 @@ from evtrain.checkpoint.digest import digest, fold
 from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.storage import Folder
 from evtrain_plugins import EMA, Checkpoint
-from tests.checkpoint.test_processes import FILE_CALLS
+from tests.checkpoint.test_processes import FILE_CALLS, profile_storage
 from tests.helpers import assert_same, plain_loop, quiet
 from tests.pool import process_context
 from tests.s3 import client
@@ -271,9 +270,9 @@ def save_and_die(run, fatal_call):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = after_an_edit(run)
-    trainer.on("on_save", lambda event: (sys.setprofile(count), threading.setprofile(count)))
+    trainer.on("on_save", lambda event: profile_storage(count))
     trainer.fit(data(), steps=2)
-    sys.setprofile(None), threading.setprofile(None)
+    profile_storage(None)
 
 
 def after_an_edit(run):

@@ -139,8 +139,8 @@ def test_storage_that_stalls_ends_in_an_error_on_all_ranks(owner, call, world_si
     stalls.follow(world.timeout)
     trainer.save(tmp_path / "rescued")
     answer.set()
-    for thread in list(stalls._stalled):
-        thread.join()
+    for done in list(stalls._stalled):
+        done.wait()
     world.barrier()
     assert job(run, 4)[1] == [2, 3]
 
