@@ -4,7 +4,8 @@ import inspect
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from evtrain import ConfigError, Pack, Trainer, on, wrap
+from evtrain import ConfigError, Layout, Pack, Trainer, on, wrap
 from evtrain.concerns import Replays, Sharding
 from evtrain.errors import unknown
 from evtrain.events import BatchEvent, Event, LossFunction, PrepareEvent
-from evtrain.sharding import Selector, find_blocks
+from evtrain.sharding import GatheringLayout, Selector, find_blocks
 from evtrain.toolkit import with_visible_means
 from evtrain.torch_internals import (
     compile_as_one_frame,
@@ -189,10 +190,11 @@ class Compile(Pack):
         event.fn = self._losses.get(id(fn), fn)
         token = _current.set(current := _Pass(event.eager and event.training))
         try:
-            if event.training or fn is trainer.loss:
+            if event.training:
                 proceed()
             else:
-                self._run_other_function(event, proceed)
+                with _gradient_shards_hidden(trainer.layout):
+                    self._evaluate(event, proceed, is_loss=fn is trainer.loss)
         finally:
             _current.reset(token)
             event.fn = fn
@@ -227,9 +229,14 @@ class Compile(Pack):
             compiled.__wrapped__ = fn
         return compiled  # type: ignore[no-any-return]
 
-    def _run_other_function(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
-        """Decoding changes its shapes at each call, so the first batch is run to look for it."""
-        if event.index == 0:
+    def _evaluate(self, event: BatchEvent, proceed: Callable[[], Any], is_loss: bool) -> None:
+        """A function other than the loss may decode, with new shapes at each call of the model.
+
+        That is left uncompiled. The first batch runs eagerly, to see whether it does.
+        """
+        if is_loss:
+            proceed()
+        elif event.index == 0:
             calls: Counter[int] = Counter()
 
             def count(module: nn.Module, arguments: Any) -> None:
@@ -244,6 +251,20 @@ class Compile(Pack):
                 proceed()
         else:
             proceed()
+
+
+@contextmanager
+def _gradient_shards_hidden(layout: Layout) -> Iterator[None]:
+    """torch cannot compile for a gathered parameter whose `grad` is still the last step's shard."""
+    parameters = layout.parameters.values() if isinstance(layout, GatheringLayout) else ()
+    hidden = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    for parameter in hidden:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in hidden.items():
+            parameter.grad = gradient
 
 
 def _without_cuda_graphs(given: dict[str, Any]) -> dict[str, Any]:

@@ -22,24 +22,26 @@ class NonFinite(Pack):
     def __init__(self, limit: int = 10) -> None:
         require_count("NonFinite's limit", limit)
         self.limit = limit
-        self._runs: dict[str | None, int] = {}
+        # For each phase, how many windows in a row have been dropped.
+        self._streaks: dict[str | None, int] = {}
 
     def state_dict(self) -> dict[str | None, int]:
-        return self._runs
+        return self._streaks
 
     def load_state_dict(self, state: dict[str | None, int]) -> None:
-        self._runs = state
+        self._streaks = state
 
     @veto("pre_optimizer_step", pure=True)
     def guard(self, event: UpdateEvent) -> VetoIf | None:
-        before, self._runs[event.phase] = self._runs.get(event.phase, 0), 0
+        # The streak ends here, unless `_drop` is called once the flag has been read.
+        before, self._streaks[event.phase] = self._streaks.get(event.phase, 0), 0
         flag = event.gradients.nonfinite()
         return None if flag is False else VetoIf(flag, partial(self._drop, event, before))
 
     @on("on_skip")
     def give_up(self, event: StepEvent) -> None:
-        if self._runs.get(event.phase, 0) >= self.limit:
-            self._runs[event.phase] = 0
+        if self._streaks.get(event.phase, 0) >= self.limit:
+            self._streaks[event.phase] = 0
             raise NonFiniteError(
                 f"{self.limit} windows in a row had NaN or infinite gradients, and none was "
                 "applied. Check the data and the loss, or lower the learning rate. "
@@ -49,8 +51,8 @@ class NonFinite(Pack):
     def _drop(self, event: UpdateEvent, before: int) -> str:
         scale = event.trainer.declared(LossScale)
         counts = scale is None or scale.value(event.phase) <= scale.floor
-        run = self._runs[event.phase] = before + counts
+        streak = self._streaks[event.phase] = before + counts
         if counts and event.trainer.world.rank == 0:
             message = "Step %d was dropped: its gradient norm is %s (%d of %d in a row)."
-            logger.warning(message, event.count, event.grad_norm, run, self.limit)
+            logger.warning(message, event.count, event.grad_norm, streak, self.limit)
         return "non-finite gradients"

@@ -326,3 +326,14 @@ def test_inductor_with_reduce_overhead_accumulation_and_a_resume(tmp_path):
     (resumed := start()).load(tmp_path / "saved")
     resumed.fit(batches)
     assert_same(resumed, whole, tolerance=0 if whole.device.type == "cpu" else 1e-6)
+
+
+@pytest.mark.ranks(2)
+@each(["fsdp", "fairscale-fsdp"], soak=["fsdp"])
+def test_evaluating_while_the_parameters_hold_shards_of_gradients(backend):
+    graphs = Graphs()
+    trainer = under(backend, packs=[graphs.pack()])
+    trainer.on("pre_optimizer_step", lambda event: trainer.evaluate(loader(18)))
+    trainer.fit(loader(12))
+    assert_same(trainer, plain_loop(Net(), loader(12), window=2))
+    assert len(graphs) >= 2

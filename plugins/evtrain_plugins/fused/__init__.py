@@ -1,4 +1,4 @@
-"""Speed-ups that change rounding at most."""
+"""Quicker optimizer steps, backward calls and batch reading, which change only the rounding."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,16 @@ from evtrain_plugins.fused.kernels import Stepper, obstacle
 
 
 class Fused(Pack):
-    """Steps Adam, AdamW and SGD on torch's fused kernels, and indexes a TensorDataset by batch.
+    """Step Adam, AdamW and SGD on torch's fused kernels, and index a TensorDataset by batch.
 
     It steps aside for anything else: another class or a subclass, `fused=False` or a
     `foreach=`, step hooks, sparse gradients, a collate function, or loader workers.
 
-    On an accelerator, the update is queued before the host reads the guards' verdict. A CPU has no
-    queue to keep full, and is quicker reading first. `queue_on_cpu` runs the accelerator's code.
+    On an accelerator, the update is queued before the host reads whether a guard has vetoed it, so
+    that the device never waits. A CPU has no queue to keep full, and reads first.
+
+    Args:
+        queue_on_cpu: Take the accelerator's order on a CPU too, in order to test it.
     """
 
     name = "fused"

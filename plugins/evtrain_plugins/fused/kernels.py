@@ -43,7 +43,7 @@ class _Call:
     first: bool  # SGD's first step sets the momentum, and not all have theirs together
     plain: bool  # every tensor is contiguous, and none is a DTensor
     is_narrow: bool  # 16 bits
-    moves_numbers: bool  # the norm is on another device, as with offloading
+    is_offloaded: bool  # the tensors are not on the device that has the norm
 
 
 def obstacle(optimizer: Optimizer) -> str | None:
@@ -63,14 +63,14 @@ def obstacle(optimizer: Optimizer) -> str | None:
 
 
 class Stepper:
-    """Keeps the lists from step to step, for as long as nothing in them has been replaced."""
+    """Steps one optimizer, and keeps the kernels' lists until something in them is replaced."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device, replays: Replays | None) -> None:
         self._optimizer, self._device, self._replays = optimizer, device, replays
         self._has_kernel = bool(_KERNELS.get(type(optimizer)))
         self._kernel = _sgd if type(optimizer) is SGD else _adam
         self._calls: list[_Call] | None = None
-        self._outline: list[Any] = []
+        self._prepared_for: list[Any] = []
         self._alive: list[Any] = []
 
     def step(self, divisor: Tensor | None, skip: Tensor | None) -> bool:
@@ -81,7 +81,7 @@ class Stepper:
         """
         if not self._has_kernel or torch_internals.has_custom_step(self._optimizer):
             return False
-        if self._take_outline() != self._outline:
+        if self._fingerprint() != self._prepared_for:
             # State that is made here must not outlast a veto, so this step waits for the verdict.
             if skip is not None and self._lacks_state() and skip.item():
                 return True
@@ -93,13 +93,11 @@ class Stepper:
             return False
         for index, call in enumerate(self._calls):
             own, scale, flag = gradients[index], divisor, skip
-            if call.moves_numbers:
-                scale, flag = (
-                    each if each is None else each.to(call.pieces[0].device)
-                    for each in (divisor, skip)
-                )
+            if call.is_offloaded:
+                device = call.pieces[0].device
+                scale, flag = (each if each is None else each.to(device) for each in (scale, flag))
             if scale is not None and call.is_narrow:
-                # The kernel would round otherwise than a clip that handlers can see.
+                # In 16 bits the kernel's division rounds differently from that of a separate clip.
                 torch_internals.foreach_div_(own, scale)
                 scale = None
             rate = call.group["lr"]
@@ -120,17 +118,18 @@ class Stepper:
             if parameter.grad is not None and (group["momentum"] if is_sgd else True)
         )
 
-    def _take_outline(self) -> list[Any]:
+    def _fingerprint(self) -> list[Any]:
+        """All that the prepared calls depend on. They are prepared again when it changes."""
         optimizer = self._optimizer
-        outline: list[Any] = [
+        parts: list[Any] = [
             *map(id, chain.from_iterable(map(dict.values, optimizer.state.values())))
         ]
         for group in optimizer.param_groups:
-            outline += (id(group), type(group["lr"]), not group.get("momentum"))
-            outline += map(group.get, _CHOICES)
+            parts += (id(group), type(group["lr"]), not group.get("momentum"))
+            parts += map(group.get, _CHOICES)
             for parameter in group["params"]:
-                outline.append(parameter.grad is not None and id(parameter))
-        return outline
+                parts.append(parameter.grad is not None and id(parameter))
+        return parts
 
     def _prepare(self) -> None:
         optimizer = self._optimizer
@@ -142,8 +141,8 @@ class Stepper:
         )
         # Keep references, so that Python cannot reuse these ids.
         self._alive = [[*state.values()] for state in optimizer.state.values()]
-        is_passing = any(call.first for call in self._calls or ())
-        self._outline = [] if is_passing else self._take_outline()
+        is_one_off = any(call.first for call in self._calls or ())
+        self._prepared_for = [] if is_one_off else self._fingerprint()
         torch_internals.mark_stepped(optimizer)
 
 
@@ -156,15 +155,13 @@ def _batches(optimizer: Optimizer) -> list[tuple[Group, list[Tensor], bool]] | N
         kinds = defaultdict(list)
         for parameter in (p for p in group["params"] if p.grad is not None):
             piece = local(parameter)
-            is_plain = type(piece) in (nn.Parameter, Tensor) and piece.dtype in _DTYPES.get(
-                piece.device.type, ()
-            )
-            if not is_plain or not _walks_alike(piece, local(parameter.grad)):
+            has_kernel = piece.dtype in _DTYPES.get(piece.device.type, ())
+            is_plain = has_kernel and type(piece) in (nn.Parameter, Tensor)
+            if not is_plain or not _laid_out_alike(piece, local(parameter.grad)):
                 return None
             buffer = optimizer.state.get(parameter, {}).get("momentum_buffer")
-            kinds[piece.device, piece.dtype, bool(group.get("momentum")) and buffer is None].append(
-                parameter
-            )
+            first = bool(group.get("momentum")) and buffer is None
+            kinds[piece.device, piece.dtype, first].append(parameter)
         batches += [(group, parameters, first) for (_, _, first), parameters in kinds.items()]
     return batches
 
@@ -186,22 +183,23 @@ def _call(
     plain = all(
         piece is p and piece.is_contiguous() for piece, p in zip(pieces, parameters, strict=True)
     )
-    is_narrow, moves_numbers = pieces[0].element_size() < 4, pieces[0].device != device
-    return _Call(group, parameters, pieces, state, steps, first, plain, is_narrow, moves_numbers)
+    is_narrow, is_offloaded = pieces[0].element_size() < 4, pieces[0].device != device
+    return _Call(group, parameters, pieces, state, steps, first, plain, is_narrow, is_offloaded)
 
 
 def _gradients(call: _Call) -> list[Tensor] | None:
+    """This rank's gradients, or None if the kernel cannot take them as they are laid out."""
     gradients: list[Any] = [parameter.grad for parameter in call.parameters]
     if call.plain:
         return gradients if all(map(Tensor.is_contiguous, gradients + call.pieces)) else None
     # A backend, or the user, may have put other memory behind a parameter.
     call.pieces, gradients = list(map(local, call.parameters)), list(map(local, gradients))
-    alike = (all(map(_walks_alike, call.pieces, each)) for each in (gradients, call.state[0]))
+    alike = (all(map(_laid_out_alike, call.pieces, each)) for each in (gradients, call.state[0]))
     return gradients if all(alike) else None
 
 
-def _walks_alike(parameter: Tensor, other: Tensor) -> bool:
-    """The kernels walk raw memory, and are silently wrong if two tensors are laid out apart."""
+def _laid_out_alike(parameter: Tensor, other: Tensor) -> bool:
+    """The kernels walk raw memory, and are silently wrong if two tensors differ in order."""
     if other.is_sparse:
         return False
     if parameter.is_contiguous():
@@ -217,7 +215,7 @@ def _moments(optimizer: Optimizer, name: str, parameters: list[Tensor]) -> list[
         state = optimizer.state[parameter]
         if state.get(name) is None:
             state[name] = torch.zeros_like(parameter)
-        elif not _walks_alike(local(parameter), local(state[name])):
+        elif not _laid_out_alike(local(parameter), local(state[name])):
             state[name] = torch.empty_like(parameter).copy_(state[name])
         moments.append(local(state[name]))
     return moments
