@@ -1,5 +1,7 @@
 """What a replay would freeze runs eagerly, is recorded anew, or is an error that names its line."""
 
+import collections
+import contextvars
 import inspect
 import itertools
 import os
@@ -352,8 +354,23 @@ def by_array(monkeypatch):
     return lambda m, b: mse(m, b) * float(factors[0]), factors.fill
 
 
+def by_wrapped_values(monkeypatch):
+    variable = contextvars.ContextVar("options")
+    variable.set(options := collections.UserDict())
+    return lambda m, b: mse(m, b) * variable.get()["k"], lambda n: options.update(k=n)
+
+
 @pytest.mark.parametrize(
-    "make", [by_variable, by_argument, by_new_attribute, by_library, by_backward, by_array]
+    "make",
+    [
+        by_variable,
+        by_argument,
+        by_new_attribute,
+        by_library,
+        by_backward,
+        by_array,
+        by_wrapped_values,
+    ],
 )
 def test_so_it_is_after_a_change_to_what_any_function_of_the_pass_reads(make, monkeypatch):
     def before(trainer):

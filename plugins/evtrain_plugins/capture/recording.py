@@ -103,7 +103,7 @@ class Recording:
         with ExitStack() as stack:
             for mode in [each for each in self._modes if each not in function_modes()]:
                 stack.enter_context(mode)
-            with torch.enable_grad(), torch.autocast(*self._autocast):
+            with torch.inference_mode(False), torch.enable_grad(), torch.autocast(*self._autocast):
                 yield
 
     def outcome_with(self, outputs: list[Tensor]) -> Outcome:

@@ -3,8 +3,9 @@
 import functools
 import os
 import sys
-from collections import deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from operator import attrgetter, call, iadd, is_
@@ -130,6 +131,7 @@ class Surroundings:
             self.generators[label] = value
         elif isinstance(value, FunctionType):
             self._visit_function(value, label)
+            self._follow_names(vars(value), self._names, f"{label}.")
         elif isinstance(value, MethodType):
             self._waiting += [(value.__func__, label), (value.__self__, "self")]
         elif isinstance(value, staticmethod | classmethod):
@@ -140,6 +142,13 @@ class Surroundings:
             self._waiting += [(part, label) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, _CONTAINERS):
             self._visit_container(value, label)
+            if type(value) not in (*_CONTAINERS, OrderedDict):  # a subclass may have attributes
+                self._visit_object(value, label)
+        elif isinstance(value, UserDict | UserList | ChainMap):
+            self._waiting.append((value.maps if isinstance(value, ChainMap) else value.data, label))
+            self._visit_object(value, label)
+        elif isinstance(value, ContextVar):
+            self._follow(value, "", partial(value.get, None), label)
         elif isinstance(value, nn.Module):
             self._visit_module(value, label)
         else:
