@@ -128,6 +128,8 @@ def _call(operation: Operation, storages: dict[int, Any]) -> Callable[[], Any]:
     plain = torch_internals.bound_call(op, args, kwargs)
     if not any(operation.results):
         return plain
+    if op is _aten.relu.default:  # its own variant computes this, and then copies
+        return partial(torch.clamp_min, *args, 0, out=targets[0])
     writing, names = torch_internals.out_variant(op)
     # Most losses use a scalar that they are given as scratch memory, and resize it.
     keeps_scalars = op is _aten.nll_loss_forward.default or torch.Tag.pointwise in op.tags
