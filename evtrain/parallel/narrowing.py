@@ -47,7 +47,8 @@ def round_again_in_backward(model: nn.Module, but: tuple[type, ...] = ()) -> Non
     A backend that gathers in float32 frees that weight, but could not free the copy.
     """
     for layer in model.modules():
-        if _is_product(layer) and hasattr(layer, "weight") and not isinstance(layer, but):
+        has_weight = "weight" in dict(_own(layer))  # a parametrization computes it instead
+        if _is_product(layer) and has_weight and not isinstance(layer, but):
             layer.forward = _keeping_no_copy(layer, layer.forward)
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from evtrain.data.batches import map_tensors, tensors_of
@@ -16,6 +18,10 @@ _READING = {"tolist", "numpy", "item", "equal", "allclose", "__array__", "__bool
 _READING |= {"__int__", "__reduce_ex__", "__deepcopy__"}
 # Their results take only a dtype or a shape from the second tensor.
 _CONVERSIONS = {"to", "type_as", "expand_as", "view_as"}
+# They treat each entry alone, though torch does not tag them as pointwise.
+_ENTRYWISE = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "type_as"}
+_ENTRYWISE |= {"detach", "contiguous", "copy", "requires_grad", "share_memory", "isfinite"}
+_ENTRYWISE |= {"fill", "zero", "constant", "normal", "uniform"}
 _is_allowed = ContextVar("slices are allowed", default=False)
 
 
@@ -41,7 +47,8 @@ class Slice(Tensor):
         name = func.__name__
         # In a backward pass, it is the backend that uses the parameter.
         is_checked = not (_describes(func, args) or in_backward() or _is_allowed.get())
-        if is_checked and name in _READING:
+        is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if is_checked and (name in _READING or (is_write and _depends_on_position(name, args))):
             raise _refusal(name)
         result = Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         if not is_checked or not isinstance(result, Tensor | tuple | list):
@@ -52,7 +59,7 @@ class Slice(Tensor):
         def as_slice(made: Tensor) -> Tensor:
             if any(made is tensor for tensor in given):
                 return made
-            if made.shape not in shapes:
+            if made.shape not in shapes or _depends_on_position(name, args):
                 raise _refusal(name)
             return made.as_subclass(Slice)
 
@@ -70,6 +77,25 @@ def _describes(func: Any, args: Any) -> bool:
         return func.__self__ is not Tensor.data
     is_blank = name.startswith("new_") or name.endswith("_like")
     return is_blank or (name in _CONVERSIONS and not isinstance(args[0], Slice))
+
+
+def _depends_on_position(name: str, args: Any) -> bool:
+    """Whether it matters to the operation where an entry lies. An empty slice has none."""
+    if name in ("__getitem__", "__setitem__"):
+        is_entrywise = isinstance(args[1], Slice) or args[1] is ...  # a mask, or everything
+    else:
+        is_entrywise = _is_entrywise(name)
+    return not is_entrywise and any(isinstance(t, Slice) and t.numel() for t in tensors_of(args))
+
+
+@cache
+def _is_entrywise(name: str) -> bool:
+    bare = name.removeprefix("_foreach_").strip("_")
+    if bare in _ENTRYWISE or (name.startswith("__") and "matmul" not in name):
+        return True
+    operation: Any = getattr(torch.ops.aten, bare, None)
+    overloads = [getattr(operation, each) for each in operation.overloads()] if operation else []
+    return any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def _refusal(operation: str) -> ConfigError:

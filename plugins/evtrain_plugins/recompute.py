@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -15,9 +15,11 @@ from evtrain import ConfigError, Pack, Trainer, wrap
 from evtrain.events import PrepareEvent
 from evtrain.sharding import Selector, find_blocks
 from evtrain.toolkit import Snapshot, buffer_slots
+from evtrain.torch_internals import BatchNorm
 
 # Up to this many entries, a buffer is copied in every pass, in case it changes in a later one.
 _SMALL_BUFFER = 2**16
+_WHY_EAGER = "A recomputed block that may change its buffers runs eagerly. Leave fullgraph out."
 
 
 class ActivationCheckpointing(Pack):
@@ -56,56 +58,64 @@ class _Checkpointed:
 
     def __init__(self, block: nn.Module) -> None:
         self._block, self._forward = block, block.forward
-        self._constants: set[Any] | None = None
+        # The buffers that the block's first call has changed, once it has been called.
+        self._changing: set[Any] | None = None
+        # A compiled graph would recompute from the changed values. BatchNorm's are not read.
+        self._must_be_eager = any(map(_is_read, buffer_slots(block)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
+        return (self._run_eagerly if self._must_be_eager else self._run)(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The second run would append to a transformers cache again, and training needs none.
         args = tuple(None if _is_cache(value) else value for value in args)
         kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
-        options: dict[str, Any] = {}
-        if not torch.compiler.is_compiling() or any(True for _ in self._block.buffers()):
-            options["context_fn"] = self._contexts
+        first: list[_State] = []
 
         # torch keeps the random state of the devices that it finds among the positional arguments.
         def run(keywords: dict[str, Any], *positional: Any) -> Any:
-            return self._forward(*positional, **keywords)
+            if torch.compiler.is_compiling():  # a graph recomputes from its own inputs
+                return self._forward(*positional, **keywords)
+            with _rewound(first[0]) if first else self._noting(first):
+                return self._forward(*positional, **keywords)
 
-        return checkpoint(run, kwargs, *args, use_reentrant=False, **options)
+        return checkpoint(run, kwargs, *args, use_reentrant=False)
 
-    def _contexts(self) -> tuple[Any, Any]:
-        slots = [slot for slot in buffer_slots(self._block) if slot not in (self._constants or ())]
-        first_run = self._finding_constants(slots) if self._constants is None else nullcontext()
-        return first_run, _Rewound(slots)
+    @torch.compiler.disable(reason=_WHY_EAGER)  # type: ignore[untyped-decorator]
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._run(args, kwargs)
 
     @contextmanager
-    def _finding_constants(self, slots: list[Any]) -> Iterator[None]:
-        """Large buffers that stay as they are, such as quantised weights, need no copy."""
-        large = {slot: b.clone() for slot in slots if _is_large(b := getattr(*slot[:2]))}
+    def _noting(self, first: list["_State"]) -> Iterator[None]:
+        slots = buffer_slots(self._block)
+        if self._changing is not None:
+            first.append(_State([s for s in slots if s in self._changing or not _is_large(s)]))
+            yield
+            return
+        first.append(_State(slots))
+        before = {slot: buffer.clone() for slot in slots if (buffer := _dense(slot)) is not None}
         yield
-        self._constants = {slot for slot, old in large.items() if old.equal(getattr(*slot[:2]))}
+        self._changing = {s for s, old in before.items() if not _is_equal(old, _dense(s))}
+        self._must_be_eager = any(map(_is_read, self._changing))
 
 
-class _Rewound:
-    """Inside, the buffers and the generators are as they were when it was made.
-
-    It may be entered again, since each backward pass through a retained graph recomputes.
-    """
-
-    def __init__(self, slots: list[Any]) -> None:
-        self._slots, self._then = slots, _State(slots)
-
-    def __enter__(self) -> None:
-        self._now = _State(self._slots)
-        self._then.restore()
-
-    def __exit__(self, *error: Any) -> None:
-        self._now.restore()
+@contextmanager
+def _rewound(then: "_State") -> Iterator[None]:
+    now = _State(then.slots)
+    then.restore()
+    try:
+        yield
+    finally:
+        now.restore()
 
 
 class _State:
+    """A copy of some buffers, and of the generators that torch does not know."""
+
     def __init__(self, slots: list[Any]) -> None:
+        self.slots = slots
         self._python, self._numpy = random.getstate(), numpy.random.get_state(legacy=False)
         self._buffers = Snapshot(slots)
         self._buffers.take()
@@ -116,10 +126,21 @@ class _State:
         self._buffers.restore()
 
 
-def _is_large(buffer: Tensor | None) -> bool:
-    if buffer is None or is_lazy(buffer):
-        return False
-    return buffer.layout == torch.strided and buffer.numel() > _SMALL_BUFFER
+def _dense(slot: Any) -> Tensor | None:
+    buffer: Tensor | None = getattr(*slot[:2])
+    return None if buffer is None or is_lazy(buffer) or buffer.layout != torch.strided else buffer
+
+
+def _is_large(slot: Any) -> bool:
+    return (buffer := _dense(slot)) is not None and buffer.numel() > _SMALL_BUFFER
+
+
+def _is_equal(old: Tensor, new: Tensor | None) -> bool:
+    return new is not None and old.equal(new)
+
+
+def _is_read(slot: Any) -> bool:
+    return not isinstance(slot[0], BatchNorm)
 
 
 def _is_cache(value: object) -> bool:

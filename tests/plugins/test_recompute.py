@@ -1,11 +1,12 @@
 import random
 
 import numpy
+import pytest
 import torch
 from torch import nn
 
 import evtrain
-from evtrain_plugins import ActivationCheckpointing
+from evtrain_plugins import ActivationCheckpointing, Compile
 from tests.helpers import Net, assert_same, loader, quiet
 
 
@@ -44,14 +45,19 @@ class Restless(nn.Module):
         return self.layer(x * scale).tanh()
 
 
-def test_the_second_run_has_the_buffers_and_random_numbers_of_the_first():
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_the_second_run_has_the_buffers_and_random_numbers_of_the_first(compiled):
     def train(*packs):
         evtrain.seed(0)
         model = nn.Sequential(block := Restless(), Restless(), block, nn.Linear(5, 3))
         (trainer := quiet(model, packs=packs)).fit(loader(9))
         return trainer, block.constant._version, random.random()
 
-    (actual, writes, after), expected = train(ActivationCheckpointing(Restless)), train()
+    packs = [
+        ActivationCheckpointing(Restless),
+        *[Compile(Restless, backend="aot_eager")] * compiled,
+    ]
+    (actual, writes, after), expected = train(*packs), train()
     assert_same(actual, expected[0], 0)
     assert after == expected[2]
     assert writes - expected[1] <= 2  # only the first call has copied it

@@ -3,6 +3,7 @@
 import io
 import math
 from functools import partial
+from operator import setitem
 from unittest import mock
 
 import pytest
@@ -397,6 +398,8 @@ def test_reading_a_parameter_that_is_not_gathered_is_refused(backend, where):
         lambda: kept.cpu().tolist(),
         lambda: torch.save(kept.detach().clone(), io.BytesIO()),
     ]
+    if backend == "fairscale-fsdp":  # ZeRO-3 refuses any change to an empty parameter
+        ways += [lambda: kept.data.flip(0), lambda: kept.cumsum_(0), lambda: setitem(kept, 0, 1)]
     trainer = under(backend, model, loss)
     if "_" in where:
         trainer.on(where, read)
@@ -470,3 +473,12 @@ def test_another_trainer_makes_no_more_process_groups(backend):
     before = process_groups()
     under(backend).layout.shards()
     assert process_groups() == before
+
+
+@two_ranks
+@each(["fairscale-fsdp"])
+def test_the_model_may_be_converted_and_back_between_fits(backend):
+    (trainer := under(backend)).fit(loader(6))
+    trainer.model.double().float()
+    trainer.fit(loader(6))
+    assert_same(trainer, plain_loop(Net(), loader(6), window=2, epochs=2))

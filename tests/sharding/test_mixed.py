@@ -117,6 +117,16 @@ def test_what_autocast_leaves_in_float32_stays_so(backend, mode, pack):
     assert_same(sharded, whole)
 
 
+def test_a_parametrized_layer_when_gathering_in_float32():
+    def train(backend):
+        nn.utils.parametrizations.weight_norm((model := Net()).blocks[0].inner)
+        model.unmix = nn.Identity()  # two uses of a weight may be added up in either dtype
+        (trainer := mixed(backend, model)).fit(loader(12))
+        return trainer
+
+    assert_same(train("fsdp-float32"), train("ddp"))
+
+
 def test_compiled_blocks():
     sharded = mixed("fsdp", packs=[Compile(backend="aot_eager", fullgraph=True)])
     for trainer in (sharded, whole := mixed("ddp")):

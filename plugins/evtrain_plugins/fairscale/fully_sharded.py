@@ -77,7 +77,8 @@ class FullyShardedLayout(GatheringLayout):
             parameter.data = parameter.data.to(wanted, copy=True)
             if not parameter.ndim and self.world.size == 1:  # it slices what it has not flattened
                 parameter.data = parameter.data.reshape(1)
-        names = list(self.keep_forward_edits(module).slots)
+        gathered = self.keep_forward_edits(module)
+        names = list(gathered.slots)
         unit = FullyShardedDataParallel(
             module,
             process_group=dist.group.WORLD,
@@ -91,6 +92,7 @@ class FullyShardedLayout(GatheringLayout):
         unit._cast_buffers = lambda: None  # their dtypes are not its business
         # It would insist that every backward pass reach some parameter of every unit.
         unit.assert_state = lambda state: None
+        unit._apply = partial(_convert, gathered.forget, unit._apply)
         unit._rebuild_full_params = partial(self._rebuild, names, unit._rebuild_full_params)
         unit.register_forward_pre_hook(disable(lambda *_: self._adopt_assigned_shards(names, unit)))
         unit.register_forward_hook(disable(lambda *_: self._mark_slices(names)))
@@ -180,8 +182,9 @@ class FullyShardedLayout(GatheringLayout):
     def call(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         if self.root._is_root is None:
             # Root first. A unit that waited for its own first call would fail in a pass without it.
-            for unit in reversed(self._units):
-                unit._lazy_init()
+            with self.plain_parameters():
+                for unit in reversed(self._units):
+                    unit._lazy_init()
         self.publish()  # or a copy that an earlier pass left behind would be written back
         self.adopt_edits()
         self._gathered = True
@@ -245,3 +248,9 @@ class FullyShardedLayout(GatheringLayout):
         for unit, members in zip(self._units, self.gathered_units, strict=True):
             if gathered and all(hasattr(parameter, "_fp32_shard") for parameter in unit.params):
                 self._release(members.slots, unit)
+
+
+def _convert(forget: Callable[[], None], convert: Any, *args: Any, **kwargs: Any) -> Any:
+    """After `model.to(...)`, a unit gathers its parameters into new memory."""
+    forget()
+    return convert(*args, **kwargs)

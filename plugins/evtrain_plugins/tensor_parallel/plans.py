@@ -166,8 +166,8 @@ def _check_layer(layer: nn.Module, entry: Entry, size: int) -> None:
         return
     if not isinstance(layer, nn.Linear | nn.Embedding):
         raise ConfigError(
-            f"{name} is a {type(layer).__name__}, and {type(style).__name__} divides only "
-            f"nn.Linear and nn.Embedding. {_REMEDY}"
+            f"{name} is a {type(layer).__name__} of {type(layer).__module__}, and "
+            f"{type(style).__name__} divides only nn.Linear and nn.Embedding. {_REMEDY}"
         )
     if dict(layer.named_parameters()).keys() - {"weight", "bias"}:
         raise ConfigError(f"{name} has parameters besides its weight and bias. {_REMEDY}")
