@@ -22,8 +22,6 @@ from evtrain_plugins.deepspeed import library
 STEPS = 4
 # Or ZeRO-3 keeps parameters of this model's size gathered.
 ZERO = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 5_000_000}
-# DeepSpeed's own limits, for both sides. evtrain's default keeps only two blocks whole.
-ZERO |= {"stage3_max_live_parameters": 10**9, "stage3_max_reuse_distance": 10**9}
 adamw = partial(torch.optim.AdamW, lr=1e-3, fused=True)
 
 

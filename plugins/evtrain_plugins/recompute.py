@@ -1,7 +1,7 @@
 """Activation checkpointing, for every backend."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -89,21 +89,28 @@ class _Checkpointed:
 
     @contextmanager
     def _noting(self, first: list["_State"]) -> Iterator[None]:
+        """Around a first run, whose starting state it appends to `first`."""
         slots = buffer_slots(self._block)
         if self._changing is not None:
-            first.append(_State([s for s in slots if s in self._changing or not _is_large(s)]))
+            first.append(_State(filter(self._needs_copy, slots)))
             yield
             return
-        first.append(_State(slots))
+        first.append(state := _State(slots))
         before = {slot: buffer.clone() for slot in slots if (buffer := _dense(slot)) is not None}
         yield
         self._changing = {s for s, old in before.items() if not _is_equal(old, _dense(s))}
         self._must_be_eager = any(map(_is_read, self._changing))
+        state.buffers = {s: each for s, each in state.buffers.items() if self._needs_copy(s)}
+
+    def _needs_copy(self, slot: Any) -> bool:
+        """A large buffer that stays as it is, such as a quantised weight, does not."""
+        buffer = _dense(slot)
+        return buffer is None or buffer.numel() <= _SMALL_BUFFER or slot in (self._changing or ())
 
 
 @contextmanager
 def _rewound(then: "_State") -> Iterator[None]:
-    now = _State(then.slots)
+    now = _State(then.buffers)
     then.restore()
     try:
         yield
@@ -114,25 +121,22 @@ def _rewound(then: "_State") -> Iterator[None]:
 class _State:
     """A copy of some buffers, and of the generators that torch does not know."""
 
-    def __init__(self, slots: list[Any]) -> None:
-        self.slots = slots
+    def __init__(self, slots: Iterable[Any]) -> None:
         self._python, self._numpy = random.getstate(), numpy.random.get_state(legacy=False)
-        self._buffers = Snapshot(slots)
-        self._buffers.take()
+        self.buffers = {slot: Snapshot([slot]) for slot in slots}
+        for snapshot in self.buffers.values():
+            snapshot.take()
 
     def restore(self) -> None:
         random.setstate(self._python)
         numpy.random.set_state(self._numpy)
-        self._buffers.restore()
+        for snapshot in self.buffers.values():
+            snapshot.restore()
 
 
 def _dense(slot: Any) -> Tensor | None:
     buffer: Tensor | None = getattr(*slot[:2])
     return None if buffer is None or is_lazy(buffer) or buffer.layout != torch.strided else buffer
-
-
-def _is_large(slot: Any) -> bool:
-    return (buffer := _dense(slot)) is not None and buffer.numel() > _SMALL_BUFFER
 
 
 def _is_equal(old: Tensor, new: Tensor | None) -> bool:

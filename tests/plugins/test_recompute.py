@@ -60,4 +60,4 @@ def test_the_second_run_has_the_buffers_and_random_numbers_of_the_first(compiled
     (actual, writes, after), expected = train(*packs), train()
     assert_same(actual, expected[0], 0)
     assert after == expected[2]
-    assert writes - expected[1] <= 2  # only the first call has copied it
+    assert writes == expected[1]  # a large constant is never put back
