@@ -17,7 +17,9 @@ from evtrain.torch_internals import own_parameters, version
 # A write to repeat on a real tensor, or None for one that used other meta tensors.
 Write = Callable[[Tensor], Any] | None
 _KEY = "evtrain_writes"
-_COPIES = (Tensor.clone, Tensor.to, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_COPIES: tuple[Any, ...] = (Tensor.clone, Tensor.to)
+_COPIES += (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_COPIES += (nn.functional.pad,)  # by nothing, as transformers pads the bias of a tied head
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -43,7 +45,7 @@ class NotingWrites(TorchFunctionMode):
             names = inspect.getargvalues(caller).args[1:]
             skipped = getattr(nn.init, caller.f_code.co_name)
             writes.append(_repeatable(target, skipped, [caller.f_locals[n] for n in names], {}))
-        elif func in _COPIES and target.is_meta:
+        elif func in _COPIES and target.is_meta and result.shape == target.shape:
             _noted(result)[:] = writes
         if isinstance(target, nn.Parameter) and target.is_meta:
             vars(target)[_KEY] = writes  # a change of dtype will give it another storage
@@ -53,7 +55,7 @@ class NotingWrites(TorchFunctionMode):
 @contextmanager
 def on_meta() -> Iterator[None]:
     """Like `torch.device("meta")`, but what constructors write is repeated at initialisation."""
-    replacements = register_module_parameter_registration_hook(_note_replacement)
+    replacements = register_module_parameter_registration_hook(partial(_note_replacement, set()))
     with torch.device("meta"), NotingWrites(), replacements:
         yield
 
@@ -63,10 +65,12 @@ def _is_new_value(target: Tensor, value: Tensor) -> bool:
     return target.is_meta and value.dtype == target.dtype and _noted(value) != _noted(target)
 
 
-def _note_replacement(module: nn.Module, name: str, new: Tensor | None) -> None:
+def _note_replacement(seen: set[Any], module: nn.Module, name: str, new: Tensor | None) -> None:
     """The module's initialiser would overwrite the value that the new parameter was made with."""
     old = own_parameters(module).get(name)
-    if old is None or new is None or not new.is_meta or count_writes(new):
+    is_tie = new in seen
+    seen.add(new)
+    if old is None or new is None or is_tie or not new.is_meta or count_writes(new):
         return
     if count := count_writes(old):
         _noted(new)[:] = [None] * (count + 1)  # one more than the initialiser accounts for

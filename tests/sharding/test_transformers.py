@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from evtrain import split
-from evtrain_plugins import ActivationCheckpointing, DeepSpeed
+from evtrain_plugins import FSDP, ActivationCheckpointing, DeepSpeed
 from tests.helpers import assert_same, quiet, weights
 from tests.sharding.backends import each, under
 
@@ -79,3 +79,16 @@ def test_so_is_one_built_inside_zero_init(backend, kind):
     with (sharding := DeepSpeed(3)).init_context():
         model = build(kind)
     assert_initialised_alike(quiet(model, loss, packs=[sharding]), kind)
+
+
+@pytest.mark.ranks(2)
+@each(["fsdp", "zero3"])
+def test_a_head_with_a_tied_bias_can_be_built_in_the_init_context(backend):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=64, num_hidden_layers=2, **sizes)
+    with (sharding := FSDP() if backend == "fsdp" else DeepSpeed(3)).init_context():
+        model = transformers.BertForMaskedLM(config)
+    trainer = quiet(model, loss, packs=[sharding])
+    assert not weights(trainer)["cls.predictions.decoder.bias"].any()
+    trainer.fit(split(padded(2)))
+    assert trainer.state.updates == 1

@@ -84,7 +84,8 @@ class _GatheringWrites(TorchFunctionMode):
                 on_wholes()
             return target
         result = func(*args, **options)
-        if func in _VIEWS:
+        # transformers pads the bias of a tied head, usually by nothing.
+        if func in _VIEWS or (func is nn.functional.pad and not result.numel()):
             self._views[result] = origin[0], on_wholes
         return result
 
