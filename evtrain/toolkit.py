@@ -6,7 +6,8 @@ from evtrain.checkpoint.reader import Reader
 from evtrain.checkpoint.runs import Saved
 from evtrain.checkpoint.storage import Folder
 from evtrain.checkpoint.values import Encoder
-from evtrain.data.batches import batch_size, tensors_of
+from evtrain.data.batches import batch_size, map_tensors, tensors_of
+from evtrain.distributed import randomness
 from evtrain.distributed.randomness import GENERATORS, moved_generators, random_state_kept
 from evtrain.export.libraries import BY_TRAINER
 from evtrain.export.own_format import fill, save_in_own_format, saves_itself
@@ -43,11 +44,13 @@ __all__ = [
     "keep_sequences_apart",
     "make_twin",
     "manifest",
+    "map_tensors",
     "means",
     "moved_generators",
     "own_class",
     "prepare_to_save",
     "random_state_kept",
+    "randomness",
     "runs",
     "save_in_own_format",
     "saves_itself",

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from evtrain import Pack, Trainer, wrap
-from evtrain.events import BackwardEvent, BatchEvent, StepEvent
+from evtrain import Pack, Trainer, on, wrap
+from evtrain.events import BackwardEvent, BatchEvent, CheckpointEvent, StepEvent
 from evtrain.sharding import ShardedLayout
-from evtrain.toolkit import Snapshot, batch_size, buffer_slots
+from evtrain.toolkit import Snapshot, batch_size, buffer_slots, map_tensors, randomness
 
 logger = logging.getLogger("evtrain")
+_PIECES = "evtrain/pieces"
 
 
 class AutoMicrobatch(Pack):
@@ -32,6 +33,7 @@ class AutoMicrobatch(Pack):
     def retry(self, event: StepEvent, proceed: Callable[[], Any]) -> None:
         exchanges = event.trainer.world.exchanges
         self._buffers.take()
+        generators = randomness.capture(event.trainer.device)
         while True:
             event.pieces, self._in_batch, self._reducing = self.pieces, False, False
             try:
@@ -46,6 +48,7 @@ class AutoMicrobatch(Pack):
             # Outside the except block, where the error no longer holds the failed pass's tensors.
             self.pieces *= 2
             self._buffers.restore()
+            randomness.restore(generators, event.trainer.device)
             gc.collect()
             logger.warning(
                 "Out of memory at step %d: batches now run in %d pieces.", event.count, self.pieces
@@ -54,6 +57,8 @@ class AutoMicrobatch(Pack):
     @wrap("micro_batch", fillers=True)
     def note_batch(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
         self._in_batch = True
+        # New containers, since the loss function may take apart a batch that a retry will need.
+        event.batch = map_tensors(lambda tensor: tensor, event.batch)
         proceed()
         self._in_batch = False
 
@@ -63,6 +68,15 @@ class AutoMicrobatch(Pack):
         self._reducing = is_sharded or (event.last and event.trainer.world.size > 1)
         proceed()
         self._reducing &= event.last
+
+    # Not in a state_dict, of which only rank 0's is kept: each rank has its own number.
+    @on("on_save")
+    def save(self, event: CheckpointEvent) -> None:
+        event.checkpoint.per_rank[_PIECES] = self.pieces
+
+    @on("on_load")
+    def load(self, event: CheckpointEvent) -> None:
+        self.pieces = event.checkpoint.per_rank.get(_PIECES, self.pieces)
 
     def _obstacle(self, event: StepEvent, exchanges: int) -> str | None:
         world = event.trainer.world

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from evtrain import Pack, on, veto, wrap
+from evtrain import Pack, veto, wrap
 from evtrain.errors import positive, printable, require_count
-from evtrain.events import BatchEvent, StepEvent, UpdateEvent
+from evtrain.events import BatchEvent, UpdateEvent
 from evtrain.toolkit import Samples, means
 
 logger = logging.getLogger("evtrain")
@@ -47,13 +47,11 @@ class SpikeGuard(Pack):
         self._recent = {name: list(values) for name, values in state["recent"].items()}
         self._runs = dict(state["runs"])
 
-    @on("pre_step")
-    def begin(self, event: StepEvent) -> None:
-        self._losses.clear()
-
     # Not at pre_backward, where a later listener may still change the loss.
     @wrap("micro_batch", fillers=True)
     def note_loss(self, event: BatchEvent, proceed: Callable[[], Any]) -> None:
+        if event.index == 0:  # also when the window runs again, after memory ran out
+            self._losses.clear()
         proceed()
         if not event.filler:
             self._losses[_prefix(event)].append((event.loss.detach().reshape(()), event.weight))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import evtrain
-from evtrain_plugins import AutoMicrobatch
+from evtrain_plugins import AutoMicrobatch, Checkpoint, SpikeGuard
 from tests.helpers import Net, assert_same, loader, mse, plain_loop, quiet, with_batch_norm
 from tests.sharding.backends import BACKENDS, each, under
 
@@ -63,3 +63,30 @@ def test_a_failed_pass_leaves_no_trace_and_one_item_is_the_limit():
     assert trainer.model[1].num_batches_tracked == 2
     with pytest.raises(RuntimeError, match="a single item does not fit"):
         quiet(Net(), fitting(0), packs=[AutoMicrobatch()]).fit(loader())
+
+
+def test_a_retry_and_a_resume_give_the_run_that_was_cut_from_the_start(tmp_path):
+    def run(data, steps, items=99, *packs):
+        model = torch.nn.Sequential(with_batch_norm(), torch.nn.Dropout())
+        trainer = quiet(model, fitting(items), packs=packs, accumulate=8 // data.batch_size)
+        trainer.fit(list(data), steps=steps)
+        return trainer
+
+    run(loader(32, 8), 2, 4, AutoMicrobatch(), Checkpoint(tmp_path))
+    resumed = run(loader(32, 8), 4, 99, AutoMicrobatch(), Checkpoint(tmp_path))
+    assert_same(resumed, run(loader(32, 4), 4).full_state_dict(), 0)
+
+
+def test_the_spike_guard_forgets_a_failed_attempt():
+    trainer = quiet(Net(), fitting(4), packs=[AutoMicrobatch(), guard := SpikeGuard()])
+    metrics = trainer.train_step(list(loader(10, 8))[::-1])
+    assert guard.state_dict()["recent"]["loss"] == [pytest.approx(metrics["loss"])]
+
+
+def test_a_retry_gets_the_batch_as_it_came():
+    def loss(model, batch):
+        batch[0] = batch[0] * 2
+        return fitting(4)(model, batch)
+
+    (trainer := quiet(Net(), loss, packs=[AutoMicrobatch()])).fit(loader(8, 8))
+    assert_same(trainer, plain_loop(Net(), [(2 * x, y) for x, y in loader(8, 8)]))
