@@ -97,7 +97,8 @@ class Replays:
     """`run(name, work, tensors, settings, *numbers)` gives `work(*numbers)`, perhaps from a graph.
 
     `work` must depend on nothing but the `tensors`' memory, the `settings` and the `numbers`. It
-    may get those as tensors on the device.
+    may get those as tensors on the device. `check()` raises if a replay was out of date.
     """
 
     run: Callable[..., Any] = field(repr=False)
+    check: Callable[[], None] = field(repr=False)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from evtrain.checkpoint.values import ByShard
+from evtrain.concerns import Replays
 from evtrain.errors import CheckpointError, ConfigError
 from evtrain.export.libraries import exporter, library_of
 from evtrain.export.own_format import save_in_own_format, saves_itself
@@ -40,6 +41,8 @@ def export(
     if len(paths := world.distinct("export()", target.path)) > 1:
         raise ConfigError(f"The ranks gave export() different paths: {paths[:2]}. Give one.")
     layout.catch_up()
+    if replays := trainer.declared(Replays):
+        replays.check()
     was_training = modes.set(training=False)
     outline, gather = _state(trainer, trained)
 

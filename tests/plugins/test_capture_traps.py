@@ -415,6 +415,14 @@ def test_such_a_change_reaches_no_checkpoint(tmp_path, precision):
     assert (trainer.state.step, checkpoints.latest.endswith("5")) == (10, True)
 
 
+def test_nor_an_export(tmp_path):
+    trainer, _ = reading_a_file(tmp_path)
+    trainer.on("between_steps", lambda event: trainer.export(tmp_path / "out"), once=10)
+    with pytest.raises(ConfigError, match="out of date"):
+        trainer.fit(DATA)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_wrappers_context_is_not_taken_for_such_a_change(tmp_path, caplog):
     def attention(model, batch):
         x = model(batch[0])[None, None]

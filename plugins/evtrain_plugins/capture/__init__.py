@@ -60,7 +60,7 @@ class Capture(Pack):
         self.eager: Counter[str] = Counter()
 
     def declarations(self) -> list[object]:
-        return [Replays(self._replay_update)]
+        return [Replays(self._replay_update, self.check_replays)]
 
     def setup(self, trainer: Trainer) -> None:
         device = trainer.device
@@ -114,8 +114,8 @@ class Capture(Pack):
 
     @on("on_save")
     @on("on_fit_end")
-    def check_replays(self, event: Event) -> None:
-        """Weights are saved, and a fit returns, only once the replays behind them are checked."""
+    def check_replays(self, event: Event | None = None) -> None:
+        """A save, an export and the end of a fit each check the replays behind their weights."""
         self._recorder.check_between_steps(self._has_users_handlers(_AROUND_A_PASS))
 
     def _run(self, event: BatchEvent, layout: Layout, model: Any, batch: Any) -> Any:
