@@ -55,6 +55,14 @@ def test_a_model_that_mixes_packed_samples_is_refused(name):
     assert trainer.state.updates == 2
 
 
+def test_a_cache_that_is_asked_for_does_not_join_them():
+    model = under("ddp", falcon(), loss, sgd).layout.model
+    assert loss(model, pack(ROWS) | {"use_cache": True}) == loss(model, pack(ROWS))
+    assert model(**pack(ROWS[:1]), use_cache=True).past_key_values is not None
+    with pytest.raises(ConfigError, match="lets each of them see the others"):
+        under("ddp", MIXING["bloom"](), loss, sgd).train_step([pack(ROWS) | {"use_cache": True}])
+
+
 def test_a_head_without_an_output_for_each_token_does_not_hide_the_mixing():
     config = tf.MegatronBertConfig(**HEADS, intermediate_size=16)
     trainer = under("ddp", tf.MegatronBertForSequenceClassification(config), loss, sgd)

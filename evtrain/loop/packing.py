@@ -52,16 +52,21 @@ def _needs_trial(module: Any) -> bool:
 def _positions(options: dict[str, Any]) -> Tensor | None:
     """A call's positions, if they are all that could tell its samples apart."""
     is_explicit = any(options.get(name) is not None for name in _EXPLICIT)
-    return None if is_explicit or options.get("use_cache") else options.get("position_ids")
+    return None if is_explicit else options.get("position_ids")
+
+
+def _is_packed(positions: Tensor) -> bool:
+    return bool(((positions[..., 1:] == 0) & (positions.diff() < 0)).any())
 
 
 def _without_cache(module: nn.Module, args: Any, options: dict[str, Any]) -> Any:
     if (positions := _positions(options)) is None:
         return None
-    # Training has no use for a cache, so only other calls pay for a look at the positions.
-    if torch.is_grad_enabled() or (positions.diff() != 1).any():
-        return args, options | {"use_cache": False}
-    return None
+    if options.get("use_cache"):
+        is_unwanted = _is_packed(positions)
+    else:  # Training has no use for a cache, so only other calls pay for a look at the positions.
+        is_unwanted = torch.is_grad_enabled() or bool((positions.diff() != 1).any())
+    return (args, options | {"use_cache": False}) if is_unwanted else None
 
 
 def _require_apart(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
@@ -70,7 +75,7 @@ def _require_apart(module: nn.Module, args: Any, options: dict[str, Any]) -> Non
     # Whether or not this batch is packed, so that the ranks of a sharded model all try together.
     if vars(module).get(_MIXES) is None:
         torch.compiler.disable(_try_out)(module, options)
-    if getattr(module, _MIXES) and ((positions[..., 1:] == 0) & (positions.diff() < 0)).any():
+    if getattr(module, _MIXES) and _is_packed(positions):
         raise ConfigError(
             f"The batch packs several samples in one row, and this {type(module).__name__} lets "
             "each of them see the others. Pad the samples instead, as DataCollatorForSeq2Seq "
