@@ -4,17 +4,17 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import PurePosixPath
 from queue import SimpleQueue
 from typing import TypeVar
 
+from evtrain.distributed.world import DEFAULT_TIMEOUT, World
 from evtrain.errors import printable
 
 logger = logging.getLogger("evtrain")
 T = TypeVar("T")
 _WARNING_SECONDS = 60
-seconds = 27 * 60.0
+_followed: list[World] = []
 # The calls that were given up on and have not returned, with their folders.
 _stalled: dict[threading.Event, str] = {}
 _Inbox = SimpleQueue[tuple[Callable[[], None], threading.Event]]
@@ -27,10 +27,14 @@ class StalledError(TimeoutError):
     """The call may still be under way, so it must not be tried again."""
 
 
-def follow(timeout: timedelta) -> None:
+def follow(world: World) -> None:
+    """Take the limit from this job's timeout, whatever it is when a call is made."""
+    _followed[:] = [world]
+
+
+def limit_seconds() -> float:
     """Give up a little before the job's timeout, so that the other ranks still hear why."""
-    global seconds
-    seconds = 0.9 * timeout.total_seconds()
+    return 0.9 * (_followed[0].timeout if _followed else DEFAULT_TIMEOUT).total_seconds()
 
 
 def within_limit(folder: str, call: Callable[[], T]) -> T:
@@ -56,6 +60,7 @@ def within_limit(folder: str, call: Callable[[], T]) -> T:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=[inbox], name="evtrain-storage", daemon=True).start()
     inbox.put((run, done := threading.Event()))
+    seconds = limit_seconds()
     if not done.wait(first := min(_WARNING_SECONDS, seconds / 3)):
         logger.warning("%s", printable(f"{folder} has not answered for {first:.0f} s."))
         if not done.wait(seconds - first):

@@ -214,7 +214,7 @@ class Folder:
         return stalls.within_limit(self.location, partial(function, *arguments))
 
     def _retry(self, work: Callable[[], T]) -> T:
-        deadline = time.monotonic() + stalls.seconds
+        deadline = time.monotonic() + stalls.limit_seconds()
         for tries, wait in enumerate([*WAITS, math.inf], 1):
             self.system.invalidate_cache()
             try:

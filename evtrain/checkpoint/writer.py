@@ -33,7 +33,7 @@ class Writer:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        stalls.follow(world.timeout)
+        stalls.follow(world)
         self.sharing = Sharing()
         self.buffers = Buffers()
         # An event, since a thread whose `join` was interrupted may pass for finished.

@@ -253,8 +253,9 @@ class _Blank:
 def world(timeout: timedelta | float | None = None) -> World:
     """Return this process's `World`. The first call joins the other ranks, if there are any.
 
-    That call may give a `timeout`, or seconds, for every wait on other ranks. By default it is 30
-    minutes, or that of a process group which you have started yourself.
+    That call may give a `timeout`, or seconds, for every wait on other ranks or on storage. By
+    default it is 30 minutes, or that of a process group which you have started yourself. On one
+    process, a later call may change it.
     """
     if timeout is not None:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
@@ -263,7 +264,9 @@ def world(timeout: timedelta | float | None = None) -> World:
     # The user may have started a process group of their own after the first call.
     if not _current or (is_joined and _current[0].size != dist.get_world_size()):
         _current[:] = [World(timeout)]
-    if timeout not in (None, _current[0].timeout) and _current[0].size > 1:
+    if timeout is not None and _current[0].size == 1:
+        _current[0].timeout = timeout
+    if timeout not in (None, _current[0].timeout):
         raise ConfigError(
             f"The ranks have joined already, with a timeout of {_current[0].timeout}. Call "
             "evtrain.world(timeout=...) before anything else of evtrain's."

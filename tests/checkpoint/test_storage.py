@@ -128,21 +128,27 @@ def test_a_disk_that_fails_for_a_moment_is_tried_again(tmp_path):
 def test_storage_that_stalls_ends_in_an_error_on_all_ranks(owner, call, world_size, tmp_path):
     world, answer, run = evtrain.world(), threading.Event(), tmp_path / "run"
     job(run, 2)
-    with mock.patch.object(world, "timeout", timedelta(seconds=1)):
-        trainer = quiet(Net(), packs=[Checkpoint(run, every=2)])
+    trainer = quiet(Net(), packs=[Checkpoint(run, every=2)])
     stall = mock.patch(f"{owner}.{call}", side_effect=lambda *arguments: answer.wait())
     with (
+        mock.patch.object(world, "timeout", timedelta(seconds=1)),
         stall if world.rank == world_size - 1 else contextlib.nullcontext(),
         pytest.raises(CheckpointError, match="not answered"),
     ):
         trainer.fit(loader(), steps=4)
-    stalls.follow(world.timeout)
     trainer.save(tmp_path / "rescued")
     answer.set()
     for done in list(stalls._stalled):
         done.wait()
     world.barrier()
     assert job(run, 4)[1] == [2, 3]
+
+
+def test_one_process_may_set_its_timeout_late(monkeypatch):
+    quiet(Net())
+    monkeypatch.setattr(evtrain.world(), "timeout", evtrain.world().timeout)
+    evtrain.world(timeout=100)
+    assert stalls.limit_seconds() == 90
 
 
 def test_retries_end_within_the_timeout(tmp_path, monkeypatch):
