@@ -297,6 +297,19 @@ def test_a_slow_logger_that_cannot_read_its_log_gets_no_row_twice(tmp_path, monk
     assert steps == [1, 2, 3, 4, 5]
 
 
+def test_nor_does_one_that_caught_up_after_the_last_checkpoint(tmp_path):
+    class Blind(Own):
+        def open(self, step, rewind):
+            return []
+
+    trainer = line_trainer(packs=[first := Blind(), Checkpoint(tmp_path)])
+    at(trainer, 1, first.working.clear)
+    trainer.on("on_fit_end", lambda event: first.working.set())
+    trainer.fit(DATA, steps=3)
+    line_trainer(packs=[second := Blind(first.rows), Checkpoint(tmp_path)]).fit(DATA, steps=8)
+    assert second.losses() == LOSSES
+
+
 @contextmanager
 def files_no_larger_than(size):
     """As on a full disk, a write stops in the middle."""

@@ -5,13 +5,14 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from evtrain import ConfigError, Pack, Trainer, on, wrap
 from evtrain.errors import printable, require_count
-from evtrain.events import EvalEvent, Event, MetricsEvent, StepEvent, UpdateEvent
-from evtrain.toolkit import random_state_kept
+from evtrain.events import CheckpointEvent, EvalEvent, Event, MetricsEvent, StepEvent, UpdateEvent
+from evtrain.toolkit import Folder, random_state_kept
 from evtrain_plugins.loggers import delivery
 from evtrain_plugins.loggers.delivery import Delivery
 from evtrain_plugins.loggers.log import Log
@@ -31,6 +32,8 @@ from evtrain_plugins.loggers.vitals import Vitals
 logger = logging.getLogger("evtrain")
 EVERY = 10
 _FLOPS, _BACKLOG = "evtrain/flops", "evtrain/backlog"
+# An empty file beside a fit's last checkpoint: the log has since got the rows that wait in it.
+_RECEIPT = ".logged-{}-{}"
 AXES = ("step", "epoch", "time")
 
 
@@ -58,6 +61,10 @@ class Logger(Log, Pack):
         self._restored: list[Task] = []
         self.__token = secrets.token_hex(8)
         self._ending: Any = None
+        # The checkpoint that is being saved, and the last one to keep rows that were waiting.
+        self._saving: tuple[str, int] | None = None
+        self._kept_in: tuple[str, int] | None = None
+        self._restored_by: str | None = None
 
     @cached_property
     def _delivery(self) -> Delivery:
@@ -100,6 +107,7 @@ class Logger(Log, Pack):
         rewind_to, packs = outstanding(tasks)
         if packs or rewind_to is not None:
             rows = [(packed.count, packed.first_step, packed.read()) for packed in packs]
+            self._kept_in = self._saving
             state[_BACKLOG] = {"by": self.__token, "rewind_to": rewind_to, "rows": rows}
         return state
 
@@ -111,6 +119,7 @@ class Logger(Log, Pack):
         backlog = state.get(_BACKLOG)
         # After a rollback, this logger's own rows are on their way already.
         if backlog and backlog["by"] != self.__token:
+            self._restored_by = backlog["by"]
             self._restored = [
                 Packed(n, step, partial(bytes, data)) for n, step, data in backlog["rows"]
             ]
@@ -120,7 +129,10 @@ class Logger(Log, Pack):
             self._restored = []
 
     @on("on_load")
-    def note_load(self, event: Event) -> None:
+    def note_load(self, event: CheckpointEvent) -> None:
+        receipt = _RECEIPT.format(self._restored_by, event.step)
+        if self._restored and Folder(event.path).parent.size(receipt) is not None:
+            self._restored = []
         # Nothing is undone until training goes on: an old checkpoint may only be evaluated.
         self.__release()
         self._loaded_step, self._must_rewind = event.step, True
@@ -173,7 +185,8 @@ class Logger(Log, Pack):
             self._delivery.wait(write, delivery.MOMENT_SECONDS)
 
     @on("on_save")
-    def sync_before_save(self, event: Event) -> None:
+    def sync_before_save(self, event: CheckpointEvent) -> None:
+        self._saving = event.path, event.step
         if self._is_open and not self._delivery.is_behind(delivery.MOMENT_SECONDS):
             self._delivery.wait(self._delivery.put(Sync()), delivery.MOMENT_SECONDS)
 
@@ -181,6 +194,10 @@ class Logger(Log, Pack):
         """The `on_fit_end` listener."""
         self._in_fit = False
         self.close()
+        path, step = self._kept_in or ("", None)
+        if step == event.step and not (self._delivery.waiting() or self._restored):
+            with suppress(OSError):  # a resumed run then sends the rows that `open` does not return
+                Folder(path).parent.create(_RECEIPT.format(self.__token, step), b"")
 
     @on("on_exception")
     def finish_early(self, event: Event) -> None:
