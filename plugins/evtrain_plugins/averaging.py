@@ -27,6 +27,8 @@ class _Average(Pack):
     Running statistics, as in BatchNorm, are averaged with the weights that they describe.
     """
 
+    _includes_start = False
+
     def declarations(self) -> list[object]:
         return [Averaging()]
 
@@ -104,6 +106,14 @@ class _Average(Pack):
             if updated:
                 self.after_step(event.count)
 
+    # A parameter that is unfrozen late has had its present value in all of the earlier steps.
+    @wrap("optimizer_step", fillers=True, queued=True)
+    def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
+        has_begun = self._count or self._includes_start
+        if has_begun and self._version != event.trainer.layout.version:
+            self._track()
+        proceed()
+
     def before_step(self) -> None:
         """Called before each window's forward passes."""
 
@@ -180,6 +190,8 @@ class _Average(Pack):
 class EMA(_Average):
     """An exponential moving average, from the initial weights, updated once per applied step."""
 
+    _includes_start = True
+
     def __init__(self, decay: float = 0.999) -> None:
         if not isinstance(decay, Real) or not 0 <= float(decay) < 1:
             raise ConfigError(
@@ -193,12 +205,6 @@ class EMA(_Average):
     def before_step(self) -> None:
         if self._statistics_version is None:
             self._track_statistics()
-
-    @wrap("optimizer_step", fillers=True, queued=True)
-    def begin(self, event: UpdateEvent, proceed: Callable[[], Any]) -> None:
-        if self._version != event.trainer.layout.version:
-            self._track()
-        proceed()
 
     def after_step(self, step: int) -> None:
         self._move(1 - self.decay)

@@ -88,6 +88,15 @@ def test_swa_averages_running_statistics_as_torchs_can():
     assert_same(trainer, expected)
 
 
+def test_swa_counts_the_steps_in_which_a_weight_was_frozen():
+    trainer, seen = quiet(Net(), packs=[swa := SWA(start=1)]), []
+    trainer.freeze("head")
+    trainer.on("post_step", lambda event: trainer.unfreeze(), once=2)
+    trainer.on("post_step", lambda event: seen.append(trainer.model.head.bias.detach().clone()))
+    trainer.fit(loader(12))
+    torch.testing.assert_close(swa.full_state_dict()["head.bias"], torch.stack(seen).mean(0).cpu())
+
+
 def test_a_slow_average_of_16_bit_weights_still_moves():
     trainer = line_trainer(packs=[EMA(0.999), "bf16-true"])
     trainer.model.w.data += 64
