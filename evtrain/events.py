@@ -42,8 +42,9 @@ class Event(BaseEvent):
     def _when(self) -> str:
         return f"step {self.count}"
 
-    def _after_step(self) -> str:
-        return f"the end of step {self.step}" if self.step else "the start"
+
+def _after_step(event: Event) -> str:
+    return f"the end of step {event.step}" if event.step else "the start"
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -54,7 +55,7 @@ class _AfterStepEvent(Event):
     def count(self) -> int:
         return self.step
 
-    _when = Event._after_step
+    _when = _after_step
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -95,7 +96,7 @@ class FitEvent(Event):
             limits.append(state.epoch_began + (self.epochs - state.epoch) * self.steps_per_epoch)
         return min(limits, default=None)
 
-    _when = Event._after_step
+    _when = _after_step
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

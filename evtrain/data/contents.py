@@ -78,7 +78,7 @@ class OwnGenerators:
             if "." not in path
             or path.endswith("collate_fn")
             or isinstance(holder, Dataset)
-            or any(_is_generator(type(each)) for _, each in _members(holder))
+            or any(_is_generator(each) for _, each in _members(holder))
         }
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class OwnGenerators:
         found: dict[int, tuple[str, Any]] = {}
         for path, holder in self._holders.items():
             for name, each in _members(holder):
-                if _is_generator(type(each)):
+                if _is_generator(each):
                     found.setdefault(id(each), (f"{path}.{name}:{type(each).__name__}", each))
         return dict(found.values())
 
@@ -114,6 +114,11 @@ def create_lazy_generators(dataset: Any, collate: Any, batched: bool) -> None:
         next(iter(DataLoader(dataset, 1 if batched else None, sampler=[0], collate_fn=collate)))
 
 
+def _is_generator(value: object) -> bool:
+    kind: Any = type(value)
+    return _is_generator_class(kind)
+
+
 @lru_cache(maxsize=1024)  # torch.Generator's metaclass makes this check slow
-def _is_generator(kind: type) -> bool:
+def _is_generator_class(kind: type) -> bool:
     return issubclass(kind, randomness.GENERATORS) and not issubclass(kind, random.SystemRandom)

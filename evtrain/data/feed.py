@@ -3,9 +3,9 @@
 import copy
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -285,7 +285,7 @@ def one_shot_error(role: str) -> ConfigError:
 def _source(given: Iterable[Any], mesh: Mesh, evaluating: bool) -> Source:
     data, sharing = (given.data, given.sharing) if isinstance(given, Marked) else (given, None)
     _require_batches(data)
-    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+    if _follows_its_sampler(data):
         distributed = next((s for s in samplers(data) if hasattr(s, "num_replicas")), None)
         if distributed is None:
             shared = sharing != "per_rank"
@@ -305,6 +305,13 @@ def _source(given: Iterable[Any], mesh: Mesh, evaluating: bool) -> Source:
             "evtrain.per_rank(data) if each has its own."
         )
     return Stream(data, mesh, sharing != "per_rank")
+
+
+def _follows_its_sampler(data: Any) -> TypeGuard[DataLoader[Any]]:
+    """A subclass that cuts epochs out of an endless sampler, as timm's may, is a stream."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return False
+    return type(data).__len__ is DataLoader.__len__ or isinstance(samplers(data)[0], Sized)
 
 
 def _unpadded_length(sampler: Any) -> int | None:

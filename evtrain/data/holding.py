@@ -20,9 +20,14 @@ def is_stateful_loader(data: Any) -> bool:
     return isinstance(data, DataLoader) and hasattr(data, "snapshot_every_n_steps")
 
 
+def iterates_plainly(data: Any) -> bool:
+    """Whether it is a DataLoader that is known to give one batch for each of its sampler's."""
+    return type(data).__iter__ is DataLoader.__iter__ or is_stateful_loader(data)
+
+
 def may_refill(data: Any) -> bool:
     """Whether reading a batch could overwrite the one before it."""
-    if type(data).__iter__ is DataLoader.__iter__ or is_stateful_loader(data):
+    if iterates_plainly(data):
         stacks = data.collate_fn is default_collate and data.batch_sampler is not None
         return not (stacks or data.num_workers)
     return type(data) not in (list, tuple)

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from evtrain.data.contents import create_lazy_generators
-from evtrain.data.holding import copy_indices
+from evtrain.data.holding import copy_indices, iterates_plainly
 from evtrain.data.order import SharedOrder
 from evtrain.data.sources import Source, SourceState, fingerprint, samplers
 from evtrain.data.workers import Journal, JournalingInit, started
@@ -28,6 +28,8 @@ from evtrain.torch_internals import forget_persistent_workers
 
 # Room in the workers' journal for a subclass that prefetches on its own.
 _SPARE_BATCHES = 16
+# The entries of a state that describe the whole pass, and so last through a reopening.
+_REPLAYED = {"opened", "made", "began", "first"}
 # Samplers whose whole order is settled by the time of their first index.
 _SETTLED = (
     *(BatchSampler, SequentialSampler, DistributedSampler),
@@ -36,13 +38,19 @@ _SETTLED = (
 
 
 class _Order:
-    """The sampler of the loader's copy."""
+    """The sampler of the loader's copy. It counts the batches of indices that it has `given`."""
 
     def __init__(self, indices: Callable[[], Iterator[Any]], sampler: Any) -> None:
         self._indices, self._sampler = indices, sampler
+        self.given = 0
 
     def __iter__(self) -> Iterator[Any]:
-        return self._indices()
+        self.given = 0
+        return map(self._count, self._indices())
+
+    def _count(self, indices: Any) -> Any:
+        self.given += 1
+        return indices
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -76,21 +84,35 @@ class IndexedSource(Source):
         self._journal: Journal | None = None
         self._turn = 0
         self._earlier: list[int] = []
+        # A subclass's own `__iter__` may drop or repeat batches, so its batches are counted.
+        self._is_plain = iterates_plainly(loader)
+        self._order = _Order(self._indices, self._sampler)
+        self._delivered, self._has_ended = 0, False
+        # This rank's batches from before the last opening: skipped as indices, or read again.
+        self._skipped = self._read_twice = 0
 
     def open(self, ahead: int) -> Iterator[Any]:
         self._ahead, self._replayed, self._replay = ahead, None, {}
-        if self._copy is not None and self.data.persistent_workers:
+        self._skipped = self._read_twice = 0
+        is_running = self._copy is not None and self.data.persistent_workers
+        if not self._is_plain:
+            workers = self._read_workers(self._order.given) if is_running else self._worker_states
+            self._replay["opened"] = {**self.random_state(), "workers": workers}
+        if is_running:
             if not self._turn:
-                self._earlier = self._batches_by_worker(self._handed)
+                self._earlier = self._batches_by_worker(self._order.given)
                 return self._counted(iter(self._copy))
             # An epoch's first batch goes to the first worker, so they must change places.
-            self._worker_states = self._read_workers(self._handed)
+            self._worker_states = self._read_workers(self._order.given)
         if self._worker_states is not None:
             self._replayed = self._draw_order()
         return self._start(0, draws=self._worker_states is None)
 
     def reopen(self, position: int, state: SourceState, ahead: int) -> Iterator[Any]:
-        self._ahead = ahead
+        self._ahead, self._read_twice = ahead, 0
+        self._skipped = len(range(self.first, position, self.stride))
+        if not self._is_plain and (rounds := self._rounds_to_read_again(state)):
+            return self._read_again(rounds, state)
         with randomness.random_state_kept():
             self.rewind(state["made"])
             order = iter(self._sampler)
@@ -100,10 +122,8 @@ class IndexedSource(Source):
             # As far ahead as it had been read, since reading it may draw on the generators.
             beyond = max(0, state["pulled"] + state["drained"] - position)
             early = list(map(copy_indices, islice(order, beyond)))
-        self.order_changed = state["first"] not in (None, self._replay["first"])
-        if self.agreed:  # on rank 0's order
-            self.order_changed = self.mesh.world.broadcast(self.order_changed)
-        self._replay = {key: state[key] for key in ("made", "began", "first")}
+        self._check_order(state)
+        self._replay = {key: state[key] for key in state.keys() & _REPLAYED}
         self._restore_generators(state)
         self._replayed = self._own_part(chain(early, order), position)
         self._adopt_workers(state)
@@ -112,6 +132,12 @@ class IndexedSource(Source):
     def state_dict(self, taken: int, settled: bool) -> SourceState:
         state = {**self._replay, "pulled": self._pulled, "drained": self._drained}
         state["now"] = self.generators.capture()
+        if not self._is_plain:
+            taken, is_one_to_one = self._read_twice + taken, self._is_one_to_one()
+            # Finding the end is a read too, since it may load batches and drop them.
+            at_end = self._has_ended and taken >= self._delivered
+            state["read"] = self._skipped + taken + at_end, self.stride, is_one_to_one
+            taken = taken if is_one_to_one else self._order.given  # which the journal counts
         if self._journal is not None:
             state["workers"] = self._read_workers(taken)
             state["turn"] = (self._turn + taken) % self.data.num_workers
@@ -157,6 +183,38 @@ class IndexedSource(Source):
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
 
+    def _is_one_to_one(self) -> bool:
+        """Whether the loader has taken just as many batches of indices as a plain one would."""
+        prefetched = self.data.num_workers * (self.data.prefetch_factor or 0)
+        return self._order.given == self._delivered + prefetched
+
+    def _rounds_to_read_again(self, state: SourceState) -> int:
+        """The most batches that any rank has had, or 0 if indices can be skipped in their place."""
+        read, stride, is_one_to_one = state.get("read", (0, None, True))
+        own = read, stride == self.stride and not is_one_to_one and "opened" in state
+        ranks = self.mesh.world.distinct("finding the data position", own) if self.agreed else [own]
+        return max(read for read, _ in ranks) if any(is_needed for _, is_needed in ranks) else 0
+
+    def _read_again(self, rounds: int, state: SourceState) -> Iterator[Any]:
+        self.abandon()
+        self._adopt_workers(state["opened"])
+        with randomness.random_state_kept():
+            self.rewind(state["opened"])
+            batches, read = self.open(self._ahead), state["read"][0]
+            for turn in range(rounds):
+                self.expect(turn * self.stride, 1)
+                if turn < read:
+                    next(batches, None)
+        self._read_twice = read
+        self._check_order(state)
+        self._restore_generators(state)
+        return batches
+
+    def _check_order(self, state: SourceState) -> None:
+        self.order_changed = state["first"] not in (None, self._replay["first"])
+        if self.agreed:  # on rank 0's order
+            self.order_changed = self.mesh.world.broadcast(self.order_changed)
+
     def _is_settled(self) -> bool:
         return all(type(sampler) in _SETTLED for sampler in samplers(self.data))
 
@@ -182,7 +240,7 @@ class IndexedSource(Source):
         self._copy, self._worker_states, self._turn = copy.copy(loader), None, turn
         # DataLoader refuses to have its sampler assigned, and a subclass may not be rebuildable.
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(self._copy)[slot] = _Order(self._indices, self._sampler)
+        vars(self._copy)[slot] = self._order = _Order(self._indices, self._sampler)
         forget_persistent_workers(self._copy)
         if not draws:
             seed = fingerprint([torch.get_rng_state(), self._pulled])
@@ -199,15 +257,15 @@ class IndexedSource(Source):
         return self._counted(started(self._copy))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        self._handed = 0
-        if not self.data.persistent_workers:
-            return batches
+        self._delivered, self._has_ended = 0, False
 
-        def count(batch: Any) -> Any:
-            self._handed += 1
-            return batch
+        def counting() -> Iterator[Any]:
+            for batch in batches:
+                self._delivered += 1
+                yield batch
+            self._has_ended = True
 
-        return map(count, batches)
+        return batches if self._is_plain else counting()
 
     def _indices(self) -> Iterator[Any]:
         # With workers, a loader asks twice, and uses the second answer.

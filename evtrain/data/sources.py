@@ -92,9 +92,14 @@ class Source:
             return None
 
     def set_epoch(self, epoch: int) -> None:
-        for part in self.parts:
-            if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(epoch)
+        """Tell the samplers and datasets, those inside a wrapper too, unless it tells them."""
+        parts = set(map(id, self.parts))
+        told: list[str] = []
+        for path, value in self.contents.items():
+            is_inner = _is_data(value) and not path.startswith((*told,))
+            if (id(value) in parts or is_inner) and callable(getattr(value, "set_epoch", None)):
+                told.append(f"{path}.")
+                value.set_epoch(epoch)
 
     def random_state(self) -> SourceState:
         """All the random state that a pass may draw on."""
@@ -129,6 +134,10 @@ def samplers(loader: DataLoader[Any]) -> list[Any]:
     while (inner := getattr(chain[-1], "sampler", None)) is not None:
         chain.append(inner)
     return chain
+
+
+def _is_data(value: Any) -> bool:
+    return hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
 
 
 def _parts(data: Any) -> list[Any]:

@@ -28,7 +28,7 @@ class Logged(Transfer):
 
 def copying(build, *arguments, **options):
     log = []
-    with mock.patch("evtrain.trainer.trainer.Transfer", lambda device: Logged(device, log)):
+    with mock.patch("evtrain.trainer.parts.Transfer", lambda device: Logged(device, log)):
         trainer = build(*arguments, **options)
     trainer.on("post_step", lambda event: log.append(("end", event.step)))
     return trainer, log
