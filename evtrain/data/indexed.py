@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.data import (
@@ -38,22 +38,35 @@ _SETTLED = (
 
 
 class _Order:
-    """The sampler of the loader's copy. It counts the batches of indices that it has `given`."""
+    """The sampler of the loader's copy."""
 
     def __init__(self, indices: Callable[[], Iterator[Any]], sampler: Any) -> None:
         self._indices, self._sampler = indices, sampler
-        self.given = 0
 
     def __iter__(self) -> Iterator[Any]:
-        self.given = 0
-        return map(self._count, self._indices())
-
-    def _count(self, indices: Any) -> Any:
-        self.given += 1
-        return indices
+        return self._indices()
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+class _Counted:
+    """An iterator that knows how many items it has given, and whether it has ended."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        self._items, self.count, self.has_ended = iter(items), 0, False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self._items, self.has_ended = iter(()), True
+            raise
+        self.count += 1
+        return item
 
 
 class IndexedSource(Source):
@@ -84,10 +97,10 @@ class IndexedSource(Source):
         self._journal: Journal | None = None
         self._turn = 0
         self._earlier: list[int] = []
-        # A subclass's own `__iter__` may drop or repeat batches, so its batches are counted.
+        # A subclass's own `__iter__` may drop or repeat batches. So the batches of indices that it
+        # is given are counted, and those that it delivers.
         self._is_plain = iterates_plainly(loader)
-        self._order = _Order(self._indices, self._sampler)
-        self._delivered, self._has_ended = 0, False
+        self._given, self._delivered = _Counted(), _Counted()
         # This rank's batches from before the last opening: skipped as indices, or read again.
         self._skipped = self._read_twice = 0
 
@@ -96,14 +109,14 @@ class IndexedSource(Source):
         self._skipped = self._read_twice = 0
         is_running = self._copy is not None and self.data.persistent_workers
         if not self._is_plain:
-            workers = self._read_workers(self._order.given) if is_running else self._worker_states
+            workers = self._read_workers(self._given.count) if is_running else self._worker_states
             self._replay["opened"] = {**self.random_state(), "workers": workers}
         if is_running:
             if not self._turn:
-                self._earlier = self._batches_by_worker(self._order.given)
+                self._earlier = self._batches_by_worker(self._given.count)
                 return self._counted(iter(self._copy))
             # An epoch's first batch goes to the first worker, so they must change places.
-            self._worker_states = self._read_workers(self._order.given)
+            self._worker_states = self._read_workers(self._given.count)
         if self._worker_states is not None:
             self._replayed = self._draw_order()
         return self._start(0, draws=self._worker_states is None)
@@ -135,9 +148,9 @@ class IndexedSource(Source):
         if not self._is_plain:
             taken, is_one_to_one = self._read_twice + taken, self._is_one_to_one()
             # Finding the end is a read too, since it may load batches and drop them.
-            at_end = self._has_ended and taken >= self._delivered
+            at_end = self._delivered.has_ended and taken >= self._delivered.count
             state["read"] = self._skipped + taken + at_end, self.stride, is_one_to_one
-            taken = taken if is_one_to_one else self._order.given  # which the journal counts
+            taken = taken if is_one_to_one else self._given.count  # which the journal counts
         if self._journal is not None:
             state["workers"] = self._read_workers(taken)
             state["turn"] = (self._turn + taken) % self.data.num_workers
@@ -182,11 +195,12 @@ class IndexedSource(Source):
 
     def abandon(self) -> None:
         self._copy = self._journal = self._worker_states = None
+        self._delivered = _Counted()  # it holds the iterator, and so the workers
 
     def _is_one_to_one(self) -> bool:
         """Whether the loader has taken just as many batches of indices as a plain one would."""
         prefetched = self.data.num_workers * (self.data.prefetch_factor or 0)
-        return self._order.given == self._delivered + prefetched
+        return self._given.count == self._delivered.count + prefetched and not self._given.has_ended
 
     def _rounds_to_read_again(self, state: SourceState) -> int:
         """The most batches that any rank has had, or 0 if indices can be skipped in their place."""
@@ -240,7 +254,7 @@ class IndexedSource(Source):
         self._copy, self._worker_states, self._turn = copy.copy(loader), None, turn
         # DataLoader refuses to have its sampler assigned, and a subclass may not be rebuildable.
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        vars(self._copy)[slot] = self._order = _Order(self._indices, self._sampler)
+        vars(self._copy)[slot] = _Order(self._counted_indices, self._sampler)
         forget_persistent_workers(self._copy)
         if not draws:
             seed = fingerprint([torch.get_rng_state(), self._pulled])
@@ -257,15 +271,14 @@ class IndexedSource(Source):
         return self._counted(started(self._copy))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        self._delivered, self._has_ended = 0, False
+        if self._is_plain:
+            return batches
+        self._delivered = _Counted(batches)
+        return self._delivered
 
-        def counting() -> Iterator[Any]:
-            for batch in batches:
-                self._delivered += 1
-                yield batch
-            self._has_ended = True
-
-        return batches if self._is_plain else counting()
+    def _counted_indices(self) -> Iterator[Any]:
+        self._given = _Counted(self._indices())
+        return self._given
 
     def _indices(self) -> Iterator[Any]:
         # With workers, a loader asks twice, and uses the second answer.
