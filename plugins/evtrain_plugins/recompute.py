@@ -1,6 +1,7 @@
 """Activation checkpointing, for every backend."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,11 +16,16 @@ from evtrain import ConfigError, Pack, Trainer, wrap
 from evtrain.events import PrepareEvent
 from evtrain.sharding import Selector, find_blocks
 from evtrain.toolkit import Snapshot, buffer_slots
-from evtrain.torch_internals import BatchNorm
+from evtrain.torch_internals import BatchNorm, is_persistent, own_buffers, own_parameters
 
 # Up to this many entries, a buffer is copied in every pass, in case it changes in a later one.
 _SMALL_BUFFER = 2**16
 _WHY_EAGER = "A recomputed block that may change its buffers runs eagerly. Leave fullgraph out."
+_WHY_KEPT = (
+    "ActivationCheckpointing cannot recompute a block that reads a filled transformers cache."
+)
+# One of a module's dictionaries, and some of its entries as they once were.
+_Entries = tuple[dict[str, Any], dict[str, Any]]
 
 
 class ActivationCheckpointing(Pack):
@@ -53,18 +59,24 @@ class _Checkpointed:
     """A block's `forward`. Its second run must compute just what its first did.
 
     torch sees to that only for its own random numbers. Buffers that the block changes, as
-    `spectral_norm` does, and the generators of Python and NumPy are put back here.
+    `spectral_norm` does, and the generators of Python and NumPy are put back here. So are the
+    attributes that were assigned in between, such as a mode or peft's active adapter.
     """
 
     def __init__(self, block: nn.Module) -> None:
         self._block, self._forward = block, block.forward
         # The buffers that the block's first call has changed, once it has been called.
         self._changing: set[Any] | None = None
+        # The model's own attributes. A backend adds more later, and manages those itself.
+        self._attributes = {module: set(vars(module)) for module in block.modules()}
         # A compiled graph would recompute from the changed values. BatchNorm's are not read.
         self._must_be_eager = any(map(_is_read, buffer_slots(block)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
+            return self._forward(*args, **kwargs)
+        if any(map(_is_filled_cache, (*args, *kwargs.values()))):
+            warnings.warn(_WHY_KEPT, stacklevel=1)
             return self._forward(*args, **kwargs)
         return (self._run_eagerly if self._must_be_eager else self._run)(args, kwargs)
 
@@ -73,12 +85,17 @@ class _Checkpointed:
         args = tuple(None if _is_cache(value) else value for value in args)
         kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
         first: list[_State] = []
+        assigned: list[_Entries] = []
 
         # torch keeps the random state of the devices that it finds among the positional arguments.
         def run(keywords: dict[str, Any], *positional: Any) -> Any:
             if torch.compiler.is_compiling():  # a graph recomputes from its own inputs
                 return self._forward(*positional, **keywords)
-            with _rewound(first[0]) if first else self._noting(first):
+            if first:
+                with _rewound(first[0]), _reassigned(assigned):
+                    return self._forward(*positional, **keywords)
+            assigned.extend(self._assigned())
+            with self._noting(first):
                 return self._forward(*positional, **keywords)
 
         return checkpoint(run, kwargs, *args, use_reentrant=False)
@@ -102,6 +119,14 @@ class _Checkpointed:
         self._must_be_eager = any(map(_is_read, self._changing))
         state.buffers = {s: each for s, each in state.buffers.items() if self._needs_copy(s)}
 
+    def _assigned(self) -> Iterator[_Entries]:
+        for module, names in self._attributes.items():
+            yield vars(module), {k: v for k, v in vars(module).items() if k in names}
+            buffers, parameters = own_buffers(module), own_parameters(module)
+            yield buffers, {k: v for k, v in buffers.items() if not is_persistent(module, k)}
+            # Tensors that stand in for parameters, as under `torch.func.functional_call`.
+            yield parameters, {k: v for k, v in parameters.items() if type(v) is Tensor}
+
     def _needs_copy(self, slot: Any) -> bool:
         """A large buffer that stays as it is, such as a quantised weight, does not."""
         buffer = _dense(slot)
@@ -116,6 +141,18 @@ def _rewound(then: "_State") -> Iterator[None]:
         yield
     finally:
         now.restore()
+
+
+@contextmanager
+def _reassigned(earlier: list[_Entries]) -> Iterator[None]:
+    now = [(table, {k: table[k] for k in entries if k in table}) for table, entries in earlier]
+    for table, entries in earlier:
+        table.update({k: v for k, v in entries.items() if k in table})
+    try:
+        yield
+    finally:
+        for table, entries in now:
+            table.update(entries)
 
 
 class _State:
@@ -149,3 +186,11 @@ def _is_read(slot: Any) -> bool:
 
 def _is_cache(value: object) -> bool:
     return type(value).__module__ == "transformers.cache_utils"
+
+
+def _is_filled_cache(value: object) -> bool:
+    """One that holds earlier tokens or a trained prefix, and so cannot be left out."""
+    if not _is_cache(value):
+        return False
+    layers = getattr(getattr(value, "self_attention_cache", value), "layers", ())
+    return any(getattr(layer, "is_initialized", False) for layer in layers)

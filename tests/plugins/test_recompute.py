@@ -61,3 +61,38 @@ def test_the_second_run_has_the_buffers_and_random_numbers_of_the_first(compiled
     assert_same(actual, expected[0], 0)
     assert after == expected[2]
     assert writes == expected[1]  # a large constant is never put back
+
+
+def test_the_second_run_has_the_attributes_and_stand_in_weights_of_the_first():
+    def loss(model, batch):
+        model.blocks[0].inner[1].negative_slope = 0.5
+        halved = {name: weight / 2 for name, weight in model.named_parameters()}
+        first = torch.func.functional_call(model, halved, batch[0])
+        model.blocks[0].inner[1].negative_slope = 0.1
+        return (first + model(batch[0]) - batch[1]).square().mean()
+
+    def run(*packs):
+        model = Net()
+        model.blocks[0].inner = nn.Sequential(model.blocks[0].inner, nn.LeakyReLU())
+        (trainer := quiet(model, loss, packs=packs)).fit(loader())
+        return trainer
+
+    assert_same(run(ActivationCheckpointing()), run())
+
+
+@pytest.mark.cpu
+def test_a_filled_cache_reaches_the_blocks():
+    tf = pytest.importorskip("transformers")
+
+    def loss(model, ids):
+        with torch.no_grad():
+            cache = model(ids[:, :3]).past_key_values
+        return model(ids[:, 3:], cache).logits.square().mean()
+
+    def run(*packs):
+        torch.manual_seed(0)
+        model = tf.GPT2LMHeadModel(tf.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2))
+        return quiet(model, loss, packs=packs, weight="rows").train_step([torch.arange(4)[None]])
+
+    with pytest.warns(UserWarning, match="filled transformers cache"):
+        assert run(ActivationCheckpointing()) == run()
