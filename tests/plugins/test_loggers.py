@@ -396,3 +396,11 @@ def test_bad_input_is_refused_before_the_first_step(tmp_path):
     with pytest.raises(ConfigError, match="cannot write"):
         trainer.fit(DATA)
     assert trainer.state.step == 0
+
+
+def test_a_row_has_the_rate_of_an_update_from_before_the_resume(tmp_path):
+    for steps in (1, 2):
+        trainer = line_trainer(packs=[logger := JSONLogger(tmp_path, 2), Checkpoint(tmp_path)])
+        trainer.veto("pre_optimizer_step", lambda event: event.step == 1)
+        trainer.fit(DATA, steps=steps)
+    assert [row.values["lr"] for row in logger.rows()] == [1]

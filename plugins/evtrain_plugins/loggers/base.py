@@ -31,7 +31,7 @@ from evtrain_plugins.loggers.vitals import Vitals
 
 logger = logging.getLogger("evtrain")
 EVERY = 10
-_FLOPS, _BACKLOG = "evtrain/flops", "evtrain/backlog"
+_FLOPS, _RATES, _BACKLOG = "evtrain/flops", "evtrain/rates", "evtrain/backlog"
 # An empty file beside a fit's last checkpoint: the log has since got the rows that wait in it.
 _RECEIPT = ".logged-{}-{}"
 AXES = ("step", "epoch", "time")
@@ -103,7 +103,7 @@ class Logger(Log, Pack):
             waiting = self._delivery.waiting()
             tasks = dict.fromkeys([*self._unsynced, *waiting, *self._restored])
         place = next((t.place for t in reversed(waiting) if isinstance(t, Adopt)), self.place)
-        state = {**place, _FLOPS: self._vitals.flops.per_entry}
+        state = {**place, _FLOPS: self._vitals.flops.per_entry, _RATES: self._vitals.rates()}
         rewind_to, packs = outstanding(tasks)
         if packs or rewind_to is not None:
             rows = [(packed.count, packed.first_step, packed.read()) for packed in packs]
@@ -114,7 +114,8 @@ class Logger(Log, Pack):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.__release()
         self._vitals.flops.per_entry = dict(state.get(_FLOPS, {}))
-        if place := {key: value for key, value in state.items() if key not in (_FLOPS, _BACKLOG)}:
+        self._vitals.load_rates(state.get(_RATES, {}))
+        if place := {k: v for k, v in state.items() if k not in (_FLOPS, _RATES, _BACKLOG)}:
             self._delivery.wait(self._delivery.put(Adopt(place)), delivery.MOMENT_SECONDS)
         backlog = state.get(_BACKLOG)
         # After a rollback, this logger's own rows are on their way already.

@@ -23,6 +23,8 @@ class Vitals:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._queued: dict[str | None, dict[int, list[Any]]] = {}
+        self._rates: dict[str | None, dict[int, list[Any]]] = {}
+        self._loaded_rates: dict[str, float] = {}
         self.flops = Flops()
         self.restart()
 
@@ -31,7 +33,6 @@ class Vitals:
         state = self._trainer.state
         self._began, self._step, self._items = time.perf_counter(), state.step, state.items
         self.flops.total = 0.0
-        self._rates: dict[str | None, dict[int, list[Any]]] = {}
 
     def leave_out(self, seconds: float) -> None:
         """Leave time that was not spent on training out of the speeds."""
@@ -48,17 +49,27 @@ class Vitals:
         """Keep the noted rates, since their update was applied."""
         self._rates[phase] = self._queued.pop(phase, {})
 
-    def take(self) -> dict[str, float]:
-        """The values of the interval that ends here, if it has a step."""
-        state, device = self._trainer.state, self._trainer.device
-        if state.step <= self._step:
-            return {}
-        values = {}
+    def rates(self) -> dict[str, float]:
+        """The rates of each phase's last update since the last row, by their names in a row."""
+        values = dict(self._loaded_rates)
         for phase, optimizers in self._rates.items():
             name = "lr" if phase is None else f"{phase}/lr"
             rates = [rate for groups in optimizers.values() for rate in groups]
             for index, rate in enumerate(rates):
                 values[name if len(rates) == 1 else f"{name}/{index}"] = float(rate)
+        return values
+
+    def load_rates(self, rates: dict[str, float]) -> None:
+        """Go back to what `rates` returned."""
+        self._loaded_rates, self._rates = rates, {}
+
+    def take(self) -> dict[str, float]:
+        """The values of the interval that ends here, if it has a step."""
+        state, device = self._trainer.state, self._trainer.device
+        if state.step <= self._step:
+            return {}
+        values = self.rates()
+        self.load_rates({})
         seconds = max(time.perf_counter() - self._began, sys.float_info.epsilon)
         values["perf/steps_per_second"] = (state.step - self._step) / seconds
         values["perf/items_per_second"] = (state.items - self._items) / seconds
