@@ -9,6 +9,7 @@ from torch import nn
 
 from evtrain.errors import ConfigError, unknown
 from evtrain.loop.job import Job
+from evtrain.loop.modes import SwitchedModes
 from evtrain.parallel.layout import Layout, own_name
 from evtrain.torch_internals import BatchNorm
 
@@ -19,6 +20,7 @@ class Changes:
     def __init__(self, trainer: Job) -> None:
         self._trainer = trainer
         self.training = False
+        self.modes = SwitchedModes(trainer.model)
         self.pending: list[tuple[Any, ...]] = []
         self._frozen: set[str] = set()  # by `freeze`, and so thawed by a bare `unfreeze`
         self._touched: set[str] = set()  # ever frozen or thawed here, and so noted in checkpoints
@@ -45,12 +47,18 @@ class Changes:
             for name, parameter in self._parameters().items()
             if name in self._touched or self._at_first.get(name) is (not parameter.requires_grad)
         }
-        return {"frozen": self._frozen, "trainable": trainable, "trained": sorted(self._trained)}
+        return {
+            "frozen": self._frozen,
+            "trainable": trainable,
+            "trained": sorted(self._trained),
+            "modes": self.modes.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Repeat what the saved run froze and unfroze. The rest stays as the script set it."""
         parameters = self._parameters()
         self._trained.update(state["trained"] or ())
+        self.modes.load_state_dict(state["modes"] or {})
         undone = self._at_first if self._trainer.state.step else {}
         frozen = dict.fromkeys(state["frozen"], False)
         for name, trainable in (undone | frozen | state["trainable"]).items():

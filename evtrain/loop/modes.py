@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from evtrain.loop.job import Job
+from evtrain.parallel.layout import own_name
 
 
 class OptimizerModes:
@@ -55,6 +56,41 @@ class PretrainedParts:
                 part.train()
             elif marker is not None:
                 marker.training = False
+
+
+class SwitchedModes:
+    """The modules whose mode was switched after the first step, as by a handler that thaws them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._at_first: dict[str, bool] = {}
+        self._switched: dict[str, bool] = {}
+
+    def note_start(self) -> None:
+        """Call it before a step, once the modes are set. Only the first call counts."""
+        if not self._at_first:
+            self._at_first = {name: module.training for name, module in self._modules().items()}
+            self.load_state_dict(self._switched)
+
+    def state_dict(self) -> dict[str, bool]:
+        # A model that is in eval mode as a whole is being evaluated, and does not train so.
+        if self._at_first and self._model.training:
+            self._switched = {
+                name: module.training
+                for name, module in self._modules().items()
+                if name in self._switched or self._at_first.get(name) is (not module.training)
+            }
+        return self._switched
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        self._switched, wanted = state, self._at_first | state
+        if self._at_first and self._model.training:
+            for name, module in self._modules().items():  # parents come first
+                if wanted.get(name) is (not module.training):
+                    module.train(wanted[name])
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {own_name(f"{name}."): module for name, module in self._model.named_modules()}
 
 
 def _loaded_in_eval_mode(holder: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:

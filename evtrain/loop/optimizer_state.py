@@ -65,6 +65,9 @@ class OptimizerState:
         for number, optimizer in enumerate(self._optimizers):
             convert = Converter(optimizer, shards).to_plain
             is_usual, extra = extras_of(optimizer)
+            # Before its first step, a wrapper does not yet show that it keeps its state elsewhere.
+            if not optimizer.state:
+                is_usual &= all(each.state is optimizer.state for each in with_wrapped(optimizer))
             entries = list(_entries(optimizer, shards)) if is_usual else []
             cannot_divide = any(not _divisible(shards[name], rest) for name, _, rest in entries)
             if world.any(cannot_divide or not is_usual):

@@ -250,7 +250,7 @@ class Persistence:
         keys = ("frozen", "trainable", "counters", "schedulers", "packs", "user")
         common = {key: reader.common[key] for key in keys}
         # Version 1 lacks these.
-        common |= {key: reader.common.get(key) for key in ("draws", "history", "trained")}
+        common |= {key: reader.common.get(key) for key in ("draws", "history", "trained", "modes")}
         # Each rank takes over from one that had its place in the data, where there was one.
         data_size = reader.common["data_size"]
         model_size = len(reader.ranks) // data_size

@@ -159,6 +159,7 @@ class Step:
             self._version = layout.version
             self._changes.note_trained()
             self.pretrained.enter_training_mode()
+            self._changes.modes.note_start()
             self.buffers.find()
         layout.drop_gradients()
         if self._needs.undo:

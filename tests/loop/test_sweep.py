@@ -89,3 +89,31 @@ def test_if_going_back_is_interrupted_the_weights_are_not_lost(tmp_path):
     assert str(kept) in caught.value.__notes__[-1]
     trainer.load(kept)
     assert_same(trainer, Net(), tolerance=0)
+
+
+def test_it_leaves_nothing_in_a_wrapped_optimizer():
+    lookahead = pytest.importorskip("timm.optim").Lookahead
+
+    def train(sweep):
+        model = Net()
+        trainer = quiet(model, optimizer=lookahead(torch.optim.SGD(model.parameters(), 0.1, 0.9)))
+        if sweep:
+            trainer.find_lr(loader(), high=0.1, steps=4)
+        trainer.fit(loader())
+        return trainer
+
+    assert_same(train(True), train(False), 0)
+
+
+def test_modes_that_a_handler_has_switched_follow_it_and_a_resume(tmp_path):
+    def train(steps):
+        trainer = quiet(model := Net(), packs=[Checkpoint(tmp_path)])
+        model.blocks.eval()
+        trainer.on("post_step", lambda event: (model.train(), model.head.eval()), once=2)
+        if steps == 3:
+            trainer.find_lr(loader(), high=0.1, steps=4)
+            assert (model.blocks[0].training, model.head.training) == (False, True)
+        trainer.fit(loader(), steps=steps)
+        return model.blocks[0].training, model.head.training
+
+    assert train(3) == train(4) == train(5) == (True, False)
