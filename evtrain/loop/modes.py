@@ -66,6 +66,13 @@ class SwitchedModes:
         self._at_first: dict[str, bool] = {}
         self._switched: dict[str, bool] = {}
 
+    def enter_training_mode(self, parts: PretrainedParts) -> None:
+        """Switch the `parts` that are due. Each is switched only once, so no load undoes it."""
+        modules = self._modules() if self._at_first else {}
+        in_eval = [name for name, module in modules.items() if not module.training]
+        parts.enter_training_mode()
+        self._at_first |= {name: True for name in in_eval if modules[name].training}
+
     def note_start(self) -> None:
         """Call it before a step, once the modes are set. Only the first call counts."""
         if not self._at_first:

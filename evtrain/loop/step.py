@@ -158,7 +158,7 @@ class Step:
         if layout.version != self._version:
             self._version = layout.version
             self._changes.note_trained()
-            self.pretrained.enter_training_mode()
+            self._changes.modes.enter_training_mode(self.pretrained)
             self._changes.modes.note_start()
             self.buffers.find()
         layout.drop_gradients()

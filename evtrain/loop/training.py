@@ -44,7 +44,7 @@ class Training:
         seed_each_rank(self._trainer.mesh.data_rank, self._trainer.device)
         self._changes.training = True
         enter_training_mode(self._trainer.model)
-        self._step.pretrained.enter_training_mode()
+        self._changes.modes.enter_training_mode(self._step.pretrained)
 
     def end(self) -> None:
         self._changes.training = False

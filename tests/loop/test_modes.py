@@ -53,6 +53,17 @@ def test_a_body_under_a_new_head_trains_in_training_mode_once_it_is_thawed(pretr
     assert modes_while_training(trainer, model.body) == {True}
 
 
+def test_so_it_does_when_it_is_thawed_again_after_a_load(pretrained, tmp_path):
+    trainer = quiet(model := with_head(pretrained()), head_loss)
+    trainer.freeze("body")
+    trainer.fit(IDS)
+    trainer.save(tmp_path / "frozen")
+    for _ in range(2):
+        trainer.load(tmp_path / "frozen")
+        trainer.unfreeze("body")
+        assert modes_while_training(trainer, model.body) == {True}
+
+
 def test_a_mode_that_the_user_has_set_stays(pretrained):
     trainer = quiet(model := with_head(pretrained()), head_loss)
     model.body.eval()
