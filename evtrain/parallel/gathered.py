@@ -8,7 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from evtrain.data.batches import map_tensors, tensors_of
+from evtrain.data.batches import tensors_of
+from evtrain.parallel.containers import replace_tensors
 from evtrain.parallel.drift import is_plain
 from evtrain.parallel.shards import Shard
 from evtrain.torch_internals import (
@@ -174,7 +175,7 @@ class Gathered:
         for tensor in (copies.get(t, t) for t in tensors):
             if tensor.grad_fn is not None:
                 tensor.register_hook(self._note_backward)
-        return map_tensors(lambda t: copies.get(t, t), output) if copies else None
+        return replace_tensors(output, copies) if copies else None
 
     def _needs_copy(self, output: Tensor) -> bool:
         if output.requires_grad and is_view(output):  # it would lose its hooks if changed in place

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
-from evtrain import ConfigError, Pack, Trainer, wrap
+from evtrain import ConfigError, Pack, Trainer, map_tensors, wrap
 from evtrain.events import PrepareEvent
 from evtrain.sharding import Selector, find_blocks
 from evtrain.toolkit import Snapshot, buffer_slots
@@ -169,6 +169,10 @@ class _State:
         numpy.random.set_state(self._numpy)
         for snapshot in self.buffers.values():
             snapshot.restore()
+
+
+def _copied(containers: Any) -> Any:
+    return map_tensors(lambda tensor: tensor, containers)
 
 
 def _dense(slot: Any) -> Tensor | None:

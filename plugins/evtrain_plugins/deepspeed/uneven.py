@@ -4,6 +4,7 @@ The engine fetches ahead by a trace of the last pass, which must be the same on 
 hooks never see these calls, and the parameters are gathered here, a block at a time.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,10 +15,12 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
+from evtrain import map_tensors
 from evtrain.sharding import (
     GatheringLayout,
     find_blocks,
     gather_pieces,
+    has_container,
     outside_inference_mode,
 )
 from evtrain.toolkit import tensors_of
@@ -51,15 +54,16 @@ class UnevenCalls:
             self._add(module, [p for p in members if p not in small])
         for parameter in model.parameters():
             self._add(parameter, [parameter])
-        # The hooks come in pairs: one before a module's forward, and one after it.
-        for handles, instead in (
-            (offload.forward_hooks[0::2], self._enter),
-            (offload.forward_hooks[1::2], self._leave),
-            (offload.backward_hooks, None),
+        # The hooks come in pairs: one for a module's inputs, and one for its output.
+        for handles, instead, adapter in (
+            (offload.forward_hooks[0::2], self._enter, operator.call),
+            (offload.forward_hooks[1::2], self._leave, operator.call),
+            (offload.backward_hooks[0::2], None, _with_every_output),
+            (offload.backward_hooks[1::2], None, _without_containers),
         ):
             for handle in handles:
                 hooks = handle.hooks_dict_ref()
-                hooks[handle.id] = self._guarded(hooks[handle.id], instead)
+                hooks[handle.id] = self._guarded(partial(adapter, hooks[handle.id]), instead)
 
     def release_all(self) -> None:
         """An error may have left some parameters whole. It runs no collective."""
@@ -140,3 +144,16 @@ class UnevenCalls:
             parameter.ds_active_sub_modules.discard(_IN_USE)
             if not parameter.ds_active_sub_modules and parameter not in staying:
                 parameter.partition()
+
+
+def _with_every_output(hook: Any, module: nn.Module, inputs: Any, output: Any) -> Any:
+    """The engine finds no tensors in a dataclass, or in a mapping that is not a dict."""
+    if not has_container(output) or isinstance(output, dict):
+        return hook(module, inputs, output)
+    return map_tensors(partial(hook, module, inputs), output)
+
+
+def _without_containers(hook: Any, module: nn.Module, inputs: Any) -> Any:
+    """The engine would pass on a copy of a list, and the caller would miss changes to it."""
+    shown = hook(module, tuple(None if has_container(each) else each for each in inputs))
+    return tuple(old if new is None else new for old, new in zip(inputs, shown, strict=True))

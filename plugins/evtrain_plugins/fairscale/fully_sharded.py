@@ -25,6 +25,7 @@ from evtrain.sharding import (
     round_again_in_backward,
     take_over,
 )
+from evtrain.toolkit import tensors_of
 from evtrain_plugins.fairscale.partitioned import copy_gradient
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
@@ -93,6 +94,9 @@ class FullyShardedLayout(GatheringLayout):
         # It would insist that every backward pass reach some parameter of every unit.
         unit.assert_state = lambda state: None
         unit._apply = partial(_convert, gathered.forget, unit._apply)
+        unit._register_pre_backward_hooks = partial(
+            _hook_outputs, unit._register_pre_backward_hooks
+        )
         unit._rebuild_full_params = partial(self._rebuild, names, unit._rebuild_full_params)
         unit.register_forward_pre_hook(disable(lambda *_: self._adopt_assigned_shards(names, unit)))
         unit.register_forward_hook(disable(lambda *_: self._mark_slices(names)))
@@ -254,3 +258,9 @@ def _convert(forget: Callable[[], None], convert: Any, *args: Any, **kwargs: Any
     """After `model.to(...)`, a unit gathers its parameters into new memory."""
     forget()
     return convert(*args, **kwargs)
+
+
+def _hook_outputs(register: Callable[[Any], Any], output: Any) -> Any:
+    """fairscale would return a copy of each dict or list, and look into no other container."""
+    register(tensors_of(output))
+    return output

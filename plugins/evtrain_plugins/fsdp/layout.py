@@ -27,6 +27,7 @@ from evtrain.sharding import (
     Objective,
     Selector,
     Shard,
+    containers_hidden,
     find_blocks,
     place,
     require_runnable,
@@ -35,6 +36,7 @@ from evtrain.sharding import (
     shard_of,
     take_over,
 )
+from evtrain.toolkit import tensors_of
 from evtrain.torch_internals import (
     foreach_copy_,
     forget_forward_order,
@@ -106,6 +108,7 @@ class FSDPLayout(GatheringLayout):
         self._copies = Copies(self.mesh, self.device)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self._awaiting_backward = False
+        self._in_batch: set[Tensor] = set()
         # During a backward pass: the gathered parameters of the blocks that it has called again.
         self._recomputed: set[Tensor] | None = None
         autocast = (trainer.declared(Dtypes) or Dtypes()).autocast
@@ -149,7 +152,8 @@ class FSDPLayout(GatheringLayout):
         names = self.keep_forward_edits(unit).slots
         trained = [name for name in names if self.parameters[name].requires_grad]
         self.require_dtype("FSDP", trained, _FLOATS)
-        fully_shard(unit, **options)
+        with containers_hidden(unit, self._in_batch):
+            fully_shard(unit, **options)
         for name in names:
             # torch has replaced it, but the optimizer and the user's own lists still hold it.
             whole = local(self.parameters[name])
@@ -188,6 +192,7 @@ class FSDPLayout(GatheringLayout):
         self._awaiting_backward |= torch.is_grad_enabled()
         # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
         self._keep_whole([self.root], True)
+        self._in_batch.update(tensors_of(batch))
         try:
             return self.root(partial(self.in_turns, fn, batch))
         except RuntimeError as error:
@@ -201,6 +206,7 @@ class FSDPLayout(GatheringLayout):
                 )
             raise
         finally:
+            self._in_batch.clear()
             self._keep_whole([self.root], False)
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.
