@@ -9,7 +9,7 @@ from evtrain.distributed.mesh import MODEL_DIMENSION
 from evtrain.distributed.regions import Box, Region
 from evtrain.events import UpdateEvent
 from evtrain.parallel.blocks import Selector, find_blocks
-from evtrain.parallel.containers import containers_hidden, has_container
+from evtrain.parallel.containers import containers_hidden, outputs_in, replace_tensors
 from evtrain.parallel.divided import Copies, DividedLayout, require_runnable_divided, shard_of
 from evtrain.parallel.drift import Drift
 from evtrain.parallel.frozen import FrozenShards
@@ -52,13 +52,14 @@ __all__ = [
     "copy_first_ranks",
     "find_blocks",
     "gather_pieces",
-    "has_container",
     "map_tensors",
     "may_be_edited",
     "on_meta",
+    "outputs_in",
     "outside_inference_mode",
     "own_name",
     "place",
+    "replace_tensors",
     "require_divisible",
     "require_runnable",
     "require_runnable_divided",

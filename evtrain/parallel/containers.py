@@ -6,32 +6,36 @@ unit for the backward pass.
 """
 
 import dataclasses
-from collections.abc import Container, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from evtrain.data.batches import tensors_of
+from evtrain.data.batches import map_tensors, tensors_of
 
 
 @contextmanager
-def containers_hidden(unit: nn.Module, in_batch: Container[Tensor]) -> Iterator[None]:
-    """Call `fully_shard(unit)` inside. Its hooks then see only the tensors of such containers.
+def containers_hidden(unit: nn.Module) -> Iterator[None]:
+    """Call `fully_shard(unit)` inside. Its hooks then see one input, and the new tensors.
 
-    `in_batch` holds the tensors that the current batch came with. If a model writes into a batch
-    that is used again, they belong to an earlier pass, and must stay out of this one's graph.
+    torch replaces the inputs that it sees by aliases, to learn when the unit's backward pass ends.
+    One is enough for that. With more, the unused ones would get gradients of zero, even those that
+    an earlier pass has left in a batch.
     """
-    # torch replaces each input by an alias. The containers hold those only while the unit runs.
+    # By each tensor that the running unit was given: the tensor that its caller has.
     originals: dict[Tensor, Tensor] = {}
 
     def hide_inputs(unit: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not (torch.is_grad_enabled() and has_container((*args, *kwargs.values()))):
+        if not torch.is_grad_enabled():
             return None
-        given = tensors_of((args, kwargs))
+        given = tensors_of(inputs := (*args, *kwargs.values()))
+        trained = [tensor for tensor in given if tensor.requires_grad]
+        if len(trained) < 2 and not _has_container(inputs):
+            return None
         originals.update(zip(given, given, strict=True))
-        return _Hidden((args, kwargs), [t for t in given if t not in in_batch]).pair(), {}
+        return _Hidden((args, kwargs), trained[:1]).pair(), {}
 
     def show_inputs(unit: nn.Module, args: Any, kwargs: Any) -> Any:
         if not _Hidden.is_in(args):
@@ -40,10 +44,11 @@ def containers_hidden(unit: nn.Module, in_batch: Container[Tensor]) -> Iterator[
         return args[0].open(args[1])
 
     def hide_output(unit: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if not (torch.is_grad_enabled() and (originals or has_container(output))):
+        if not torch.is_grad_enabled() or (not originals and _is_plain(output)):
             return None
-        added = [t for t in tensors_of((args, kwargs)) if t not in originals] if originals else []
-        return _Hidden(output, tensors_of(output) + added).pair()
+        # A hook on an input that is only handed on would gather the unit again when it is done.
+        made = outputs_in(output) + (tensors_of((args, kwargs)) if originals else [])
+        return _Hidden(output, [tensor for tensor in made if tensor not in originals]).pair()
 
     def show_output(unit: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if originals:
@@ -76,10 +81,29 @@ class _Hidden:
         return replace_tensors(self.value, dict(zip(self.tensors, returned, strict=True)))
 
 
-def has_container(value: Any) -> bool:
+def outputs_in(value: Any, depth: int = 3) -> list[Tensor]:
+    """The tensors in `value`, also in the attributes of an object, such as a Distribution."""
+    found: list[Tensor] = []
+
+    def enter(leaf: Any) -> Any:
+        if depth and hasattr(leaf, "__dict__") and not callable(leaf):
+            found.extend(outputs_in(list(vars(leaf).values()), depth - 1))
+        return leaf
+
+    map_tensors(found.append, value, enter)
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, Tensor)
+
+
+def _has_container(value: Any) -> bool:
     """Whether `value` is a list, a mapping or a dataclass, or a tuple with one inside."""
     if isinstance(value, tuple):
-        return any(map(has_container, value))
+        return any(map(_has_container, value))
     return isinstance(value, list | Mapping) or dataclasses.is_dataclass(type(value))
 
 

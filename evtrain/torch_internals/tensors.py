@@ -110,3 +110,8 @@ def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Any]]:
     """The live table that `register_hook` fills, by the ids of the handles."""
     return tensor._backward_hooks or {}
+
+
+def version_kept(tensor: Tensor) -> Any:
+    """A context for a write that changes no value, so that what autograd has saved stays valid."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)

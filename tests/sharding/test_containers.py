@@ -73,6 +73,27 @@ def in_a_dataclass(blocks, batch):
     return hidden.y.square().mean()
 
 
+def ignores(layers, query, key, unused):
+    return layers(query) * (2 if query is key else 1)
+
+
+def with_an_unused_input(blocks, batch):
+    x, unused = (block(batch["x"], None, None) for block in (blocks[0], blocks[1]))
+    return blocks[2](x, x, unused).square().mean()
+
+
+def accumulates(layers, x, total):
+    total.add_(y := layers(x))
+    return y
+
+
+def of_the_total(blocks, batch):
+    x, total = batch["x"], torch.zeros(2, 4)
+    for block in blocks:
+        x = block(x, total)
+    return (x + total).square().mean()
+
+
 def boxed(box, unbox):
     def loss(blocks, batch):
         x = batch["x"]
@@ -88,7 +109,10 @@ JOBS = {
     "pops": (pops, through_skips),
     "updates": (updates, in_the_batch),
     "assigns": (assigns, in_a_dataclass),
+    "ignores": (ignores, with_an_unused_input),
+    "accumulates": (accumulates, of_the_total),
     "mapping": boxed(UserDict, lambda output: output["y"]),
+    "distribution": boxed(lambda y: torch.distributions.Normal(y, 1), lambda output: output.mean),
     "dataclass": boxed(Hidden, lambda output: output.y),
 }
 
@@ -115,7 +139,11 @@ def compare(job, *packs):
     def build():
         torch.manual_seed(0)
         model = nn.ModuleList(Block(work) for _ in range(3))
-        return model, torch.optim.SGD(model.parameters(), lr=0.1), {"x": torch.randn(2, 4)}
+        return (
+            model,
+            torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1),
+            {"x": torch.randn(2, 4)},
+        )
 
     plain, optimizer, batch = build()
     for _ in range(2):

@@ -159,7 +159,6 @@ CASES = {
 }
 REFUSED = {
     ("in_place_before", "fsdp"): r"1\.0 changes a block's input in place.*inplace=False",
-    **{("boxing", n): "outputs that it can find" for n in ("fsdp", "fairscale-fsdp")},
     ("empty", "fairscale-fsdp"): "extra is empty",
     ("reaching", "fsdp"): r"blocks\.0\.inner uses a parameter outside its block",
     ("reaching", "fairscale-fsdp"): r"blocks\.0\.inner is used outside its block",

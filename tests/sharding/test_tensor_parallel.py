@@ -17,6 +17,7 @@ from evtrain_plugins import (
     ActivationCheckpointing,
     ClipNorm,
     Compile,
+    CSVLogger,
     Float8,
     Precision,
     Pretrained,
@@ -273,8 +274,11 @@ def test_attention_dropout_differs_between_heads_and_is_recomputed_and_resumed(b
     first, second, *_ = expected.world.all_gather(dropped)
     assert all(ours != theirs for ours, theirs in zip(first, second, strict=True))
     (stopped := build()).fit(texts(24, 4), steps=1)
-    stopped.save(tmp_path)
-    (resumed := build(ActivationCheckpointing())).load(tmp_path)
+    stopped.save(tmp_path / "saved")
+    # A logger counts the first step's operations, so Python sees those of the backward pass.
+    (resumed := build(ActivationCheckpointing(), CSVLogger(tmp_path / "log"))).load(
+        tmp_path / "saved"
+    )
     resumed.fit(texts(24, 4), steps=2)
     assert_same(resumed, expected, 0)
     assert_copies_agree(resumed)

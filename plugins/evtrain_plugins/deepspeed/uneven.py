@@ -15,15 +15,14 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
-from evtrain import map_tensors
 from evtrain.sharding import (
     GatheringLayout,
     find_blocks,
     gather_pieces,
-    has_container,
     outside_inference_mode,
 )
 from evtrain.toolkit import tensors_of
+from evtrain_plugins.deepspeed.aliases import alias_inputs, alias_outputs
 
 _IN_USE = -2  # in place of a module's number, among those that keep a parameter whole
 
@@ -58,8 +57,8 @@ class UnevenCalls:
         for handles, instead, adapter in (
             (offload.forward_hooks[0::2], self._enter, operator.call),
             (offload.forward_hooks[1::2], self._leave, operator.call),
-            (offload.backward_hooks[0::2], None, _with_every_output),
-            (offload.backward_hooks[1::2], None, _without_containers),
+            (offload.backward_hooks[0::2], None, alias_outputs),
+            (offload.backward_hooks[1::2], None, alias_inputs),
         ):
             for handle in handles:
                 hooks = handle.hooks_dict_ref()
@@ -144,16 +143,3 @@ class UnevenCalls:
             parameter.ds_active_sub_modules.discard(_IN_USE)
             if not parameter.ds_active_sub_modules and parameter not in staying:
                 parameter.partition()
-
-
-def _with_every_output(hook: Any, module: nn.Module, inputs: Any, output: Any) -> Any:
-    """The engine finds no tensors in a dataclass, or in a mapping that is not a dict."""
-    if not has_container(output) or isinstance(output, dict):
-        return hook(module, inputs, output)
-    return map_tensors(partial(hook, module, inputs), output)
-
-
-def _without_containers(hook: Any, module: nn.Module, inputs: Any) -> Any:
-    """The engine would pass on a copy of a list, and the caller would miss changes to it."""
-    shown = hook(module, tuple(None if has_container(each) else each for each in inputs))
-    return tuple(old if new is None else new for old, new in zip(inputs, shown, strict=True))

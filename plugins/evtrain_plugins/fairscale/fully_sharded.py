@@ -21,11 +21,11 @@ from evtrain.sharding import (
     Shard,
     SlicedParameter,
     find_blocks,
+    outputs_in,
     place,
     round_again_in_backward,
     take_over,
 )
-from evtrain.toolkit import tensors_of
 from evtrain_plugins.fairscale.partitioned import copy_gradient
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
@@ -262,5 +262,5 @@ def _convert(forget: Callable[[], None], convert: Any, *args: Any, **kwargs: Any
 
 def _hook_outputs(register: Callable[[Any], Any], output: Any) -> Any:
     """fairscale would return a copy of each dict or list, and look into no other container."""
-    register(tensors_of(output))
+    register(outputs_in(output))
     return output

@@ -36,7 +36,6 @@ from evtrain.sharding import (
     shard_of,
     take_over,
 )
-from evtrain.toolkit import tensors_of
 from evtrain.torch_internals import (
     foreach_copy_,
     forget_forward_order,
@@ -108,7 +107,6 @@ class FSDPLayout(GatheringLayout):
         self._copies = Copies(self.mesh, self.device)
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self._awaiting_backward = False
-        self._in_batch: set[Tensor] = set()
         # During a backward pass: the gathered parameters of the blocks that it has called again.
         self._recomputed: set[Tensor] | None = None
         autocast = (trainer.declared(Dtypes) or Dtypes()).autocast
@@ -152,7 +150,7 @@ class FSDPLayout(GatheringLayout):
         names = self.keep_forward_edits(unit).slots
         trained = [name for name in names if self.parameters[name].requires_grad]
         self.require_dtype("FSDP", trained, _FLOATS)
-        with containers_hidden(unit, self._in_batch):
+        with containers_hidden(unit):
             fully_shard(unit, **options)
         for name in names:
             # torch has replaced it, but the optimizer and the user's own lists still hold it.
@@ -192,7 +190,6 @@ class FSDPLayout(GatheringLayout):
         self._awaiting_backward |= torch.is_grad_enabled()
         # A torch.autograd.grad in `fn` would shard the root's parameters before `fn` is done.
         self._keep_whole([self.root], True)
-        self._in_batch.update(tensors_of(batch))
         try:
             return self.root(partial(self.in_turns, fn, batch))
         except RuntimeError as error:
@@ -206,7 +203,6 @@ class FSDPLayout(GatheringLayout):
                 )
             raise
         finally:
-            self._in_batch.clear()
             self._keep_whole([self.root], False)
             if not torch.is_grad_enabled():
                 # Only a backward pass would do it, and the copies would go stale.

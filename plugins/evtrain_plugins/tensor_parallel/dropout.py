@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
 from evtrain.toolkit import tensors_of
+from evtrain.torch_internals import in_backward
 from evtrain_plugins.tensor_parallel.plans import Entry, enclosing_modules
 from evtrain_plugins.tensor_parallel.styles import gives_part
 
@@ -113,7 +114,10 @@ class _Part(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CONVERSIONS and not isinstance(args[0], _Part):
             return func(*map(_unmarked, args), **kwargs or {})
-        return cls.masks.run(func, partial(super().__torch_function__, func, types, args, kwargs))
+        # A gradient must not be marked, or it would reach DTensors and the optimizer. Python sees
+        # the backward pass in an autograd.Function, and while a logger counts its operations.
+        kind: Any = Tensor if in_backward() and not torch.is_grad_enabled() else super()
+        return cls.masks.run(func, partial(kind.__torch_function__, func, (), args, kwargs))
 
 
 def _unmarked(value: Any) -> Any:
