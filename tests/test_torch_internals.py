@@ -97,6 +97,9 @@ def test_tensors():
     before = torch_internals.version(tensor)
     tensor.detach().add_(1)
     assert torch_internals.version(tensor) > before
+    with torch_internals.version_kept(tensor):
+        tensor.detach().add_(0)
+    assert torch_internals.version(tensor) == before + 1
     assert not torch_internals.has_gradient_hooks(tensor)
     tensor.register_post_accumulate_grad_hook(lambda _: None)
     assert torch_internals.has_gradient_hooks(tensor)

@@ -96,3 +96,10 @@ def global_module_hooks() -> list[dict[Any, Any]]:
 def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
     """The module's live table of hooks that edit its `state_dict`. Nothing public lists them."""
     return module._state_dict_hooks
+
+
+def forward_hooks(module: nn.Module) -> dict[str, Any]:
+    """Copies of the module's tables of forward hooks, by the names of their attributes."""
+    tables = ("_forward_pre_hooks", "_forward_hooks")
+    names = (name + suffix for name in tables for suffix in ("", "_with_kwargs"))
+    return {name: vars(module)[name].copy() for name in names}

@@ -1,5 +1,6 @@
 """Activation checkpointing, for every backend."""
 
+import copy
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,13 @@ from evtrain import ConfigError, Pack, Trainer, map_tensors, wrap
 from evtrain.events import PrepareEvent
 from evtrain.sharding import Selector, find_blocks
 from evtrain.toolkit import Snapshot, buffer_slots
-from evtrain.torch_internals import BatchNorm, is_persistent, own_buffers, own_parameters
+from evtrain.torch_internals import (
+    BatchNorm,
+    forward_hooks,
+    is_persistent,
+    own_buffers,
+    own_parameters,
+)
 
 # Up to this many entries, a buffer is copied in every pass, in case it changes in a later one.
 _SMALL_BUFFER = 2**16
@@ -60,7 +67,8 @@ class _Checkpointed:
 
     torch sees to that only for its own random numbers. Buffers that the block changes, as
     `spectral_norm` does, and the generators of Python and NumPy are put back here. So are the
-    attributes that were assigned in between, such as a mode or peft's active adapter.
+    attributes that were assigned in between, such as a mode or peft's active adapter, the hooks,
+    and the contents of the lists, dicts and other objects that the block was given.
     """
 
     def __init__(self, block: nn.Module) -> None:
@@ -86,17 +94,24 @@ class _Checkpointed:
         kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
         first: list[_State] = []
         assigned: list[_Entries] = []
+        given: dict[int, Any] = {}
 
         # torch keeps the random state of the devices that it finds among the positional arguments.
         def run(keywords: dict[str, Any], *positional: Any) -> Any:
             if torch.compiler.is_compiling():  # a graph recomputes from its own inputs
                 return self._forward(*positional, **keywords)
+            inputs = dict(enumerate((keywords, *positional)))
             if first:
+                keywords, *values = (inputs | _copied(given)).values()
                 with _rewound(first[0]), _reassigned(assigned):
-                    return self._forward(*positional, **keywords)
-            assigned.extend(self._assigned())
+                    return self._forward(*values, **keywords)
+            given.update(_copied({i: v for i, v in inputs.items() if not torch.is_tensor(v)}))
+            assigned.extend(self._assigned([*keywords.values(), *positional]))
             with self._noting(first):
-                return self._forward(*positional, **keywords)
+                output = self._forward(*positional, **keywords)
+            # Only now, since a hook that has removed itself must not run again.
+            assigned.extend((vars(module), forward_hooks(module)) for module in self._attributes)
+            return output
 
         return checkpoint(run, kwargs, *args, use_reentrant=False)
 
@@ -119,7 +134,10 @@ class _Checkpointed:
         self._must_be_eager = any(map(_is_read, self._changing))
         state.buffers = {s: each for s, each in state.buffers.items() if self._needs_copy(s)}
 
-    def _assigned(self) -> Iterator[_Entries]:
+    def _assigned(self, inputs: list[Any]) -> Iterator[_Entries]:
+        for each in inputs:
+            if hasattr(each, "__dict__") and not (callable(each) or torch.is_tensor(each)):
+                yield vars(each), dict(vars(each))
         for module, names in self._attributes.items():
             yield vars(module), {k: v for k, v in vars(module).items() if k in names}
             buffers, parameters = own_buffers(module), own_parameters(module)
@@ -171,8 +189,15 @@ class _State:
             snapshot.restore()
 
 
-def _copied(containers: Any) -> Any:
-    return map_tensors(lambda tensor: tensor, containers)
+def _copied(inputs: Any) -> Any:
+    """New containers and random generators, with the same tensors."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return leaf.clone_state()
+        return copy.deepcopy(leaf) if isinstance(leaf, numpy.random.Generator) else leaf
+
+    return map_tensors(lambda tensor: tensor, inputs, copied)
 
 
 def _dense(slot: Any) -> Tensor | None:

@@ -1,7 +1,8 @@
-"""Blocks that take and return their tensors in containers, and change those in place."""
+"""Blocks that take and return their tensors in containers, and change their inputs in place."""
 
 import dataclasses
 from collections import UserDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,6 +95,27 @@ def of_the_total(blocks, batch):
     return (x + total).square().mean()
 
 
+def draws(layers, x, state, generator):
+    state.gate = layers(x * state.gate * torch.rand(4, generator=generator)).sigmoid()
+    return x + state.gate
+
+
+def with_state(blocks, batch):
+    x, state, generator = batch["x"], SimpleNamespace(gate=1.0), torch.Generator().manual_seed(0)
+    for block in blocks:
+        x = block(x, state, generator)
+    return x.square().mean()
+
+
+def steered(blocks, batch):
+    x = batch["x"]
+    for block in blocks:
+        block.work = lambda layers, x: layers(x)
+        with block.layers[0].register_forward_hook(lambda layer, inputs, output: output + 1):
+            x = block(x)
+    return x.square().mean()
+
+
 def boxed(box, unbox):
     def loss(blocks, batch):
         x = batch["x"]
@@ -111,6 +133,8 @@ JOBS = {
     "assigns": (assigns, in_a_dataclass),
     "ignores": (ignores, with_an_unused_input),
     "accumulates": (accumulates, of_the_total),
+    "draws": (draws, with_state),
+    "steered": (None, steered),
     "mapping": boxed(UserDict, lambda output: output["y"]),
     "distribution": boxed(lambda y: torch.distributions.Normal(y, 1), lambda output: output.mean),
     "dataclass": boxed(Hidden, lambda output: output.y),
@@ -128,7 +152,7 @@ def test_containers_behave_as_in_a_plain_loop(backend, job):
         compare(job, pack(backend))
 
 
-@pytest.mark.parametrize("job", ["pops", "updates", "assigns"])
+@pytest.mark.parametrize("job", ["pops", "updates", "assigns", "draws", "steered"])
 def test_a_recomputed_block_gets_its_containers_as_they_were(job):
     compare(job, "activation-checkpointing")
 

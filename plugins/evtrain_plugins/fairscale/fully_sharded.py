@@ -31,6 +31,16 @@ from evtrain_plugins.fairscale.partitioned import copy_gradient
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
 
 
+class _Unit(FullyShardedDataParallel):  # type: ignore[misc]
+    """It stands in a block's place, so what is assigned to the block's attributes must go on."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and name in vars(block := self.module.module):
+            setattr(block, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
 class FullyShardedLayout(GatheringLayout):
     """The optimizer holds the model's own parameters, whose data is a padded shard at rest."""
 
@@ -90,6 +100,7 @@ class FullyShardedLayout(GatheringLayout):
         )
         for parameter in own:
             parameter.data = parameter.data.to(self._dtype)
+        unit.__class__ = _Unit
         unit._cast_buffers = lambda: None  # their dtypes are not its business
         # It would insist that every backward pass reach some parameter of every unit.
         unit.assert_state = lambda state: None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
 from evtrain.toolkit import tensors_of
-from evtrain.torch_internals import in_backward
+from evtrain.torch_internals import in_backward, is_recomputing
 from evtrain_plugins.tensor_parallel.plans import Entry, enclosing_modules
 from evtrain_plugins.tensor_parallel.styles import gives_part
 
@@ -116,7 +116,7 @@ class _Part(Tensor):
             return func(*map(_unmarked, args), **kwargs or {})
         # A gradient must not be marked, or it would reach DTensors and the optimizer. Python sees
         # the backward pass in an autograd.Function, and while a logger counts its operations.
-        kind: Any = Tensor if in_backward() and not torch.is_grad_enabled() else super()
+        kind: Any = Tensor if in_backward() and not is_recomputing() else super()
         return cls.masks.run(func, partial(kind.__torch_function__, func, (), args, kwargs))
 
 
