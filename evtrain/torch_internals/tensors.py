@@ -114,4 +114,4 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Any]]:
 
 def version_kept(tensor: Tensor) -> Any:
     """A context for a write that changes no value, so that what autograd has saved stays valid."""
-    return torch.autograd._unsafe_preserve_version_counter(tensor)
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
