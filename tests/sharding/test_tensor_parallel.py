@@ -233,6 +233,31 @@ def test_a_compiled_block_recomputes_its_dropout():
     assert_same(compiled, train(), 1e-5)
 
 
+@pytest.mark.ranks(2)
+def test_a_gradient_penalty_reaches_the_divided_layers():
+    def penalty(model, x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    def train(*packs):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
+        optimizer, x = torch.optim.SGD(model.parameters(), lr=1), torch.randn(2, 4)
+        if not packs:
+            penalty(model, x).backward()
+            optimizer.step()
+            return model.state_dict()
+        (trainer := quiet(model, penalty, optimizer, packs=packs)).train_step([x])
+        return trainer.full_state_dict()
+
+    parallel = TensorParallel(2, {"0": "colwise", "2": "rowwise"})
+    if torch.__version__ < "2.13":
+        with pytest.raises(ConfigError, match="create_graph"):
+            train(parallel)
+    else:
+        torch.testing.assert_close(train(parallel), train())
+
+
 class Masked(Block):
     """It notes its masks, of a tensor that all ranks have whole and of one that they divide."""
 

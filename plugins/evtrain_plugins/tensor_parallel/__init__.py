@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from evtrain import ConfigError, Pack, Trainer, torch_internals, world, wrap
@@ -105,6 +105,7 @@ class TensorParallel(Pack):
                     _put(layer, name, divided.setdefault(whole, part))
             for name, buffer in buffers.items():  # torch has made DTensors of them too
                 _put(layer, name, buffer)
+            layer.register_forward_pre_hook(_sum_differentiably)
             layer.register_forward_hook(_await_output)
         for whole in divided:  # the optimizer and the user's own lists still hold it
             whole.data, whole.grad = whole.new_empty(0), None
@@ -113,6 +114,27 @@ class TensorParallel(Pack):
 def _put(layer: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, key = name.rpartition(".")
     setattr(layer.get_submodule(path), key, tensor)
+
+
+def _sum_differentiably(layer: nn.Module, inputs: Any) -> Any:
+    """Sum a whole input's gradient in `redistribute`, whose backward pass has a graph.
+
+    Otherwise `from_local` would sum it, and silently cut the graph of a gradient penalty.
+    """
+    first = inputs[0] if inputs and not torch.compiler.is_compiling() else None
+    if isinstance(first, DTensor) and first.requires_grad and first.placements[0].is_replicate():
+        if torch.__version__ < "2.13":  # there, its backward pass has no graph either
+            first.register_hook(_refuse_graph)
+        return first.redistribute(placements=first.placements), *inputs[1:]
+    return None
+
+
+def _refuse_graph(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ConfigError(
+            "This torch cannot differentiate a gradient that has passed a divided layer, as "
+            "create_graph=True asks. Use torch 2.13 or newer, or leave TensorParallel out."
+        )
 
 
 def _await_output(layer: nn.Module, inputs: Any, output: Any) -> Any:
