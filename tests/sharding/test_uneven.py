@@ -12,6 +12,7 @@ from evtrain import ConfigError, split
 from evtrain_plugins import FSDP, ActivationCheckpointing
 from tests.helpers import Block, Net, assert_same, loader, mse, quiet, sgd
 from tests.sharding.backends import each, under
+from tests.sharding.divided import from_transformers
 
 pytestmark = pytest.mark.ranks(2)
 GATHERING = ["fsdp", "zero3", "fairscale-fsdp"]
@@ -201,3 +202,21 @@ def test_generate_outside_the_trainer_and_before_a_collective_of_torch(backend):
     assert generate(model, own).equal(generate(plain, own))
     with pytest.raises(ConfigError, match=r"out of step: rank 0 is in generate\(\)"):
         generate(model, own) if rank() == 0 else trainer.world.barrier()
+
+
+@each(["zero3"])
+def test_an_evaluation_reads_a_listed_parameter_that_was_fetched_ahead(backend):
+    """peft keeps trainable tokens in a ParameterDict, which no hook gathers."""
+    peft = pytest.importorskip("peft")
+
+    def build():
+        config = peft.LoraConfig(r=2, trainable_token_indices=[3, 4, 5])
+        return peft.get_peft_model(from_transformers("llama"), config)
+
+    def loss(model, ids):
+        return model(ids, labels=ids).loss
+
+    data = [torch.arange(8).view(2, 4)] * 8
+    (trainer := under(backend, build(), loss)).fit(split(data))
+    (plain := build().eval()).load_state_dict(trainer.full_state_dict())
+    assert trainer.evaluate(split(data))["loss"] == pytest.approx(loss(plain, data[0]).item())

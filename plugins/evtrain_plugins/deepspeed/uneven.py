@@ -88,6 +88,8 @@ class UnevenCalls:
         return torch.compiler.disable(guarded)
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
+        if not self._calls:  # one that is read outside its own module would be found empty
+            self._await_fetched(list(self._in_flight))
         self._calls.append(self._take(module))
         for parameter in self._calls[-1]:
             parameter.ds_active_sub_modules.add(_IN_USE)
@@ -116,9 +118,7 @@ class UnevenCalls:
     def _take(self, key: Any) -> list[Any]:
         """Make a unit's parameters whole, and return those that were not."""
         unit, members = self._units.get(key, (0, []))
-        for parameter in members:
-            if parameter.ds_status == ZeroParamStatus.INFLIGHT:  # fetched ahead by a training pass
-                self._in_flight[parameter].wait()
+        self._await_fetched(members)
         absent = {p: None for p in members if p.ds_status == ZeroParamStatus.NOT_AVAILABLE}
         if absent:
             self._turns.take(unit)
@@ -127,6 +127,13 @@ class UnevenCalls:
                     parameter.data = flat[: parameter.ds_numel].view(parameter.ds_shape)
                     parameter.ds_status = ZeroParamStatus.AVAILABLE
         return list(absent)
+
+    @outside_inference_mode()
+    def _await_fetched(self, parameters: Sequence[Any]) -> None:
+        """The engine fetches ahead what a training pass would need next."""
+        for parameter in parameters:
+            if parameter.ds_status == ZeroParamStatus.INFLIGHT:
+                self._in_flight[parameter].wait()
 
     def _gather(self, members: Sequence[Any]) -> list[Tensor]:
         layout = self._layout
