@@ -39,6 +39,9 @@ class OptimizerState:
             id(each): {k: v for k, v in attributes_of(each) if isinstance(v, _SCALARS)}
             for each in self._optimizers
         }
+        self._first_keys = {"params", "param_names", *_IMPLEMENTATION}.union(
+            *(group for each in self._optimizers for group in each.param_groups)
+        )
 
     def state_dict(self) -> list[dict[str, Any]]:
         """What is the same on every rank."""
@@ -152,6 +155,11 @@ class OptimizerState:
             self._load(optimizer, stored)
             for group, own in zip(optimizer.param_groups, settings, strict=True):
                 group.update(own)
+            if self._trainer.state.step and not keep_settings:
+                # Steps that are being undone may have added keys, as timm's Lamb adds its count.
+                for group, theirs in zip(optimizer.param_groups, stored["groups"], strict=False):
+                    for key in group.keys() - theirs.keys() - self._first_keys:
+                        del group[key]
             for path, value in (
                 self._at_first.get(id(optimizer), {}) | stored["attributes"]
             ).items():

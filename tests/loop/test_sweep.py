@@ -91,12 +91,13 @@ def test_if_going_back_is_interrupted_the_weights_are_not_lost(tmp_path):
     assert_same(trainer, Net(), tolerance=0)
 
 
-def test_it_leaves_nothing_in_a_wrapped_optimizer():
-    lookahead = pytest.importorskip("timm.optim").Lookahead
+@pytest.mark.parametrize("name", ["lookahead_momentum", "lamb"])
+def test_it_leaves_nothing_in_a_wrapped_optimizer_or_in_its_groups(name):
+    create = pytest.importorskip("timm.optim").create_optimizer_v2
 
     def train(sweep):
         model = Net()
-        trainer = quiet(model, optimizer=lookahead(torch.optim.SGD(model.parameters(), 0.1, 0.9)))
+        trainer = quiet(model, optimizer=create(model, name, lr=0.1))
         if sweep:
             trainer.find_lr(loader(), high=0.1, steps=4)
         trainer.fit(loader())
