@@ -3,7 +3,7 @@
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -214,7 +214,8 @@ def _is_read(slot: Any) -> bool:
 
 
 def _is_cache(value: object) -> bool:
-    return type(value).__module__ == "transformers.cache_utils"
+    """Not the mapping in which Gemma's layers share their keys and values within a pass."""
+    return type(value).__module__ == "transformers.cache_utils" and not isinstance(value, Mapping)
 
 
 def _is_filled_cache(value: object) -> bool:

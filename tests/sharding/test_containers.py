@@ -181,3 +181,10 @@ def compare(job, *packs):
     for _ in range(2):
         trainer.train_step([batch])
     torch.testing.assert_close(trainer.full_state_dict(), plain.state_dict())
+
+
+def test_a_recomputed_block_keeps_the_keys_that_gemmas_layers_share(monkeypatch):
+    shared = pytest.importorskip("transformers.cache_utils").KVSharingDict
+    job = updates, lambda blocks, batch: in_the_batch(blocks, shared(batch))
+    monkeypatch.setitem(JOBS, "shared", job)
+    compare("shared", "activation-checkpointing")
