@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import gc
 import inspect
 import itertools
 import os
@@ -498,3 +499,20 @@ def test_layers_with_ways_of_their_own(layer):
 
     capture, *_ = both(build, loss, tolerance=1e-6)
     assert capture.replayed >= 8 or isinstance(build(), nn.LSTM), capture.eager
+
+
+collections_seen = 0
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_pass(request):
+    def count(phase, details):
+        global collections_seen
+        collections_seen += 1
+
+    request.addfinalizer(lambda before=gc.get_threshold(): gc.set_threshold(*before))  # noqa: B008
+    request.addfinalizer(lambda: gc.callbacks.remove(count))
+    gc.callbacks.append(count)
+    gc.set_threshold(10)
+    quiet(Net(), packs=[capture := Capture()]).fit(DATA)
+    assert capture.replayed == 9
+    assert collections_seen

@@ -1,7 +1,6 @@
 """All of Capture's calls to CUDA."""
 
 import contextlib
-import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from evtrain.torch_internals import clear_cublas_workspaces, foreach_add_, foreach_zero_
+from evtrain_plugins.capture.source import no_collection
 
 
 class CudaGraphs:
@@ -50,7 +50,7 @@ class CudaGraphs:
         if not (others := list(self._in_pool)):
             self._pool = torch.cuda.graph_pool_handle()
         self._in_pool.clear()
-        with _no_collection(), self._capturing(graph, self._pool if shares_pool else None):
+        with no_collection(), self._capturing(graph, self._pool if shares_pool else None):
             result = work()
         self._in_pool.update([*others, graph] if shares_pool else others)
         return result, graph.replay
@@ -94,15 +94,3 @@ class CudaGraphs:
             raise
         finally:
             clear_cublas_workspaces()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector could destroy an old graph, and that would spoil the one being recorded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import site
 import sys
@@ -80,11 +81,28 @@ class Calls:
 @contextlib.contextmanager
 def _tracing(on_call: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
     before = sys.gettrace()
-    sys.settrace(on_call)
+    with no_collection():
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Hold off the garbage collector while a pass is watched or recorded.
+
+    Its callbacks and finalizers would pass for the pass's own code. It could also destroy an old
+    CUDA graph, which would spoil the one being recorded.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        sys.settrace(before)
+        if was_enabled:
+            gc.enable()
 
 
 def user_line() -> str:
