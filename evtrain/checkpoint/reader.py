@@ -18,9 +18,11 @@ from evtrain.checkpoint.values import Decoder
 from evtrain.distributed.regions import Region
 from evtrain.errors import CheckpointError
 
-# A request to an object store is slow, so neighbouring tensors are fetched together, up to so many
-# bytes. The last few such spans are kept, since a load goes back and forth between files.
-_SPAN_BYTES, _SPANS_KEPT = 16 * 2**20, 4
+# Each read has a fixed cost, so neighbouring tensors are fetched together, up to so many bytes. On
+# a disk that cost is small, and larger spans would lose more by their extra copy.
+_SPAN_BYTES, _LOCAL_SPAN_BYTES = 16 * 2**20, 2**18
+# The last few spans are kept, since a load goes back and forth between files.
+_SPANS_KEPT = 4
 # A file's name, and the offsets of the first byte and of the one after the last.
 _Span = tuple[str, int, int]
 
@@ -80,7 +82,7 @@ class Reader:
     def tensor(self, rank: int, key: str) -> Tensor:
         entry = self.document(rank)["tensors"][key]
         record = self._records[self._file_of(rank, entry)]
-        tensor = None if self.folder.is_local else self._among_neighbours(rank, key)
+        tensor = self._among_neighbours(rank, key)
         if tensor is None:
             tensor = _read_tensor(self.folder_of(record["name"]), record, entry)
         if tensor is None:
@@ -142,7 +144,8 @@ class Reader:
                 {
                     k: (self._file_of(rank, e), e["offset"], e["offset"] + outline_of(e).nbytes)
                     for k, e in entries.items()
-                }
+                },
+                _LOCAL_SPAN_BYTES if self.folder.is_local else _SPAN_BYTES,
             )
         if (span := self._spans[rank].get(key)) is None:
             return None
@@ -179,7 +182,7 @@ class _Document(Mapping[str, Any]):
         return len(self._read())
 
 
-def _join(places: dict[str, _Span]) -> dict[str, _Span]:
+def _join(places: dict[str, _Span], most_bytes: int) -> dict[str, _Span]:
     """For each tensor that lies next to others, the span that holds them all."""
     groups: list[list[str]] = []
     for key in sorted(places, key=places.__getitem__):
@@ -188,7 +191,7 @@ def _join(places: dict[str, _Span]) -> dict[str, _Span]:
             continue
         if groups:
             first, last = places[groups[-1][0]], places[groups[-1][-1]]
-            if name == last[0] and start <= last[2] and end - first[1] <= _SPAN_BYTES:
+            if name == last[0] and start <= last[2] and end - first[1] <= most_bytes:
                 groups[-1].append(key)
                 continue
         groups.append([key])
