@@ -33,7 +33,8 @@ def test_one_rank_lists_and_each_reads_only_the_documents_that_it_needs(tmp_path
             assert_same(job(1), saved, tolerance=0)
     rank, names = saved.world.rank, [call.args[1] for call in read.call_args_list]
     assert listing.called is (rank == 0)
-    assert {name.partition(".")[0] for name in names if "rank" in name} == {f"rank-{rank}"}
+    documents = [name for name in names if name.startswith("rank") and name.endswith(".json")]
+    assert {name.partition(".")[0] for name in documents} == {f"rank-{rank}"}
 
 
 def test_the_index_holds_each_way_of_dividing_a_tensor_once():

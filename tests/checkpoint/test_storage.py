@@ -123,13 +123,14 @@ def test_a_disk_that_fails_for_a_moment_is_tried_again(tmp_path):
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize(
-    ("owner", "call"), [("os", "fsync"), ("evtrain.checkpoint.reader", "read_tensor")]
+    ("owner", "call"),
+    [("os", "fsync"), ("fsspec.implementations.local.LocalFileSystem", "cat_file")],
 )
 def test_storage_that_stalls_ends_in_an_error_on_all_ranks(owner, call, world_size, tmp_path):
     world, answer, run = evtrain.world(), threading.Event(), tmp_path / "run"
     job(run, 2)
     trainer = quiet(Net(), packs=[Checkpoint(run, every=2)])
-    stall = mock.patch(f"{owner}.{call}", side_effect=lambda *arguments: answer.wait())
+    stall = mock.patch(f"{owner}.{call}", side_effect=lambda *_, **__: answer.wait())
     with (
         mock.patch.object(world, "timeout", timedelta(seconds=1)),
         stall if world.rank == world_size - 1 else contextlib.nullcontext(),
