@@ -97,10 +97,10 @@ class Mesh:
 def _data_group(world: World, model_size: int, device_type: str, traffic: str) -> Any:
     """Each kind of `traffic` has a group of its own, so their order need not agree."""
     groups = [range(first, world.size, model_size) for first in range(model_size)]
-    return new_subgroup(list(map(list, groups)), device_type, world.timeout)
+    return new_subgroup(groups, device_type, world.timeout)
 
 
 @functools.cache
 def _model_group(world: World, model_size: int, device_type: str) -> Any:
     groups = [range(first, first + model_size) for first in range(0, world.size, model_size)]
-    return new_subgroup(list(map(list, groups)), device_type, world.timeout)
+    return new_subgroup(groups, device_type, world.timeout)

@@ -74,6 +74,16 @@ def restore(
         torch.get_device_module(device).set_rng_state(on_device, device)
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that torch's operations on this device draw from."""
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    generator: torch.Generator = module.default_generators[index]
+    return generator
+
+
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)

@@ -40,8 +40,9 @@ def new_cpu_group(timeout: timedelta) -> Any:
         return dist.new_group(backend="gloo", timeout=timeout)
 
 
-def new_subgroup(groups: list[list[int]], device_type: str, timeout: timedelta) -> Any:
+def new_subgroup(ranges: list[range], device_type: str, timeout: timedelta) -> Any:
     """Divide the ranks into these process groups, and return this rank's."""
+    groups = list(map(list, ranges))
     if device_type != "cpu":
         return dist.new_subgroups_by_enumeration(groups, timeout)[0]
     with _as_batch_threads():

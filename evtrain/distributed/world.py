@@ -63,7 +63,9 @@ class World:
             # For calls that never block. Opened now, since connecting to a dead rank takes long.
             self.store = self.open_store()
             seconds = min(_LONG_WAIT_SECONDS, self.timeout.total_seconds() / 3)
-            self.watchdog = Watchdog(self.rank, self.size, self.store, self._progress, seconds)
+            self.watchdog = Watchdog(
+                self.rank, self.size, self.store, lambda: self.exchanges, seconds
+            )
             if gpu := devices.gpu_identity(self.device):
                 self._on_one_gpu = devices.ranks_on_one_gpu(self.exchange("finding the GPUs", gpu))
 
@@ -231,9 +233,6 @@ class World:
                 f"{other}. Make that call on every rank, not under `if rank == 0`."
             )
         return result
-
-    def _progress(self) -> int:
-        return self.exchanges
 
 
 def _without_repeats(lower: list[T], higher: list[T]) -> list[T]:

@@ -45,6 +45,10 @@ class PretrainedParts:
         for layer in self._markers.values():
             layer.training = True
 
+    @property
+    def any_in_eval(self) -> bool:
+        return bool(self._in_eval)
+
     def enter_training_mode(self) -> None:
         """Switch the parts that now hold something trainable."""
         for part, holder in list(self._in_eval.items()):
@@ -68,6 +72,8 @@ class SwitchedModes:
 
     def enter_training_mode(self, parts: PretrainedParts) -> None:
         """Switch the `parts` that are due. Each is switched only once, so no load undoes it."""
+        if not parts.any_in_eval:  # which spares each `train_step` a walk over the model
+            return
         modules = self._modules() if self._at_first else {}
         in_eval = [name for name, module in modules.items() if not module.training]
         parts.enter_training_mode()

@@ -108,7 +108,7 @@ class Training:
 
 
 def announce_error(trainer: Job, writer: Writer, error: BaseException) -> None:
-    """Run every listener of `on_exception`. Their own errors become flags on this one."""
+    """Run every listener of `on_exception`. Their own errors become notes on this one."""
     event = ExceptionEvent(**event_fields(trainer), error=error)
     try:
         writer.wait()

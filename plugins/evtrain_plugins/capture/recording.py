@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
 from evtrain.events import LossFunction
+from evtrain.toolkit import randomness
 from evtrain.torch_internals import foreach_copy_, function_modes, without_gradient_hooks
 from evtrain_plugins.capture.buffers import Backward, Buffer, counted_as_own
 from evtrain_plugins.capture.cpu import CpuGraphs
@@ -25,7 +26,7 @@ from evtrain_plugins.capture.passes import (
     with_tensors,
 )
 from evtrain_plugins.capture.source import Calls
-from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, generator_of, is_plain
+from evtrain_plugins.capture.tape import REWINDS, Tape, Unreplayable, is_plain
 
 Graphs = CpuGraphs | CudaGraphs
 # A recording is checked after so many replays, and then at each multiple of the last number.
@@ -82,7 +83,11 @@ class Recording:
 
     def run_forward(self, tensors: list[Tensor]) -> Tensor | None:
         """Returns the generator's state from before, if the pass draws from it."""
-        drawn = generator_of(self._trainer.device).get_state() if self.tape.draws else None
+        drawn = (
+            randomness.default_generator(self._trainer.device).get_state()
+            if self.tape.draws
+            else None
+        )
         if tensors:
             foreach_copy_(self.inputs, tensors)
         self._forward()
@@ -150,7 +155,7 @@ class Recording:
             if self._state:
                 foreach_copy_(self._state, self._state_before)
             if drawn is not None:
-                generator_of(trainer.device).set_state(drawn)
+                randomness.default_generator(trainer.device).set_state(drawn)
             with self.training_modes():
                 outputs = self._eager(tensors)
             register(hooks, outputs)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from evtrain import map_tensors, torch_internals
-from evtrain.toolkit import tensors_of
+from evtrain.toolkit import randomness, tensors_of
 from evtrain_plugins.capture.source import user_line
 
 _READS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -81,7 +81,7 @@ class Tape(torch_internals.DispatchMode):
         self.written: dict[int, Tensor] = {}
         self.trained: dict[int, str] = {}
         self.draws = self.rewinds = self.writes_inputs = False
-        self._drawn = generator_of(device).get_state()
+        self._drawn = randomness.default_generator(device).get_state()
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._before: list[tuple[Any, Any]] = []
         # What must be the same in each pass, as text, with the line that each part comes from.
@@ -171,7 +171,7 @@ class Tape(torch_internals.DispatchMode):
 
     def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A graph only draws on from where the generator stands."""
-        generator = generator_of(self._device)
+        generator = randomness.default_generator(self._device)
         before, result = generator.get_state(), op(*args, **kwargs)
         if not torch.equal(before, after := generator.get_state()):
             if not torch.equal(before, self._drawn):
@@ -235,14 +235,6 @@ class Tape(torch_internals.DispatchMode):
             self.written[block] = torch_internals.base_of(tensor)
             if self._undoable:
                 self._before.append((storage, storage.clone()))
-
-
-def generator_of(device: torch.device) -> torch.Generator:
-    """The device's default generator, which is the only one that a graph may draw from."""
-    if device.type == "cpu":
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
-    return generator
 
 
 def is_plain(tensor: Tensor) -> bool:

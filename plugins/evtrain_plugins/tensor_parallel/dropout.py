@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from evtrain import Trainer, map_tensors
-from evtrain.toolkit import tensors_of
+from evtrain.toolkit import randomness, tensors_of
 from evtrain.torch_internals import in_backward, is_recomputing
 from evtrain_plugins.tensor_parallel.plans import Entry, enclosing_modules
 from evtrain_plugins.tensor_parallel.styles import gives_part
@@ -63,7 +63,7 @@ class OwnMasks:
         """
         if not self.is_due and function not in self._drawing_functions:
             return call()
-        generator = _default_generator(self._device)
+        generator = randomness.default_generator(self._device)
         shared = generator.get_state()
         digest = hashlib.blake2b(shared.numpy().tobytes(), digest_size=7).digest()
         seeded = generator.manual_seed(int.from_bytes(digest, "big") + self._rank).get_state()
@@ -126,12 +126,3 @@ def _unmarked(value: Any) -> Any:
 
 def _unmark_inputs(layer: nn.Module, inputs: Any) -> tuple[Any, ...]:
     return tuple(map(_unmarked, inputs))
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    index = module.current_device() if device.index is None else device.index
-    generator: torch.Generator = module.default_generators[index]
-    return generator
